@@ -1,0 +1,35 @@
+# Needs Rust, Python 3.10 or later and make. Everything else is installed into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+# Trust the machine's certificates, as pip does.
+export UV_SYSTEM_CERTS := 1
+
+.PHONY: demo test lint build
+
+demo: $(VENV)/demo.installed build
+	whyoom run examples/evaluate.py
+
+test: $(VENV)/test.installed lint build
+	cargo test --workspace --locked
+	pytest -n 2 --dist worksteal
+
+lint: $(VENV)/test.installed
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	ruff check
+	ruff format --check
+	mypy
+
+build: $(VENV)/demo.installed
+	maturin develop --uv --locked --release
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	pip install --quiet uv
+
+# Without bytecode, every import of torch takes seconds longer.
+$(VENV)/%.installed: pyproject.toml | $(VENV)/bin/uv
+	uv pip install --quiet --compile-bytecode --group $*
+	touch $@

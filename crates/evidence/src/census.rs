@@ -1,0 +1,106 @@
+//! Who held what at one instant: a summary of the Python heap. It keeps names, shapes and sizes,
+//! and no tensor's values.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Device, HolderPath, StackId, Step};
+
+/// Why a census was taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Occasion {
+    /// Near the top of an early, ordinary step.
+    Usual,
+    /// Between steps, because memory had grown.
+    #[default]
+    Growth,
+    /// Within a step that rose far above the others.
+    Peak,
+    OutOfMemory,
+    /// The program asked for it.
+    Request,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Census {
+    pub occasion: Occasion,
+    /// The step that was running or had just ended.
+    pub step: Step,
+    /// The process's `numbering` at the time; a census of an earlier one belongs to start-up.
+    pub numbering: u32,
+    pub objects: u64,
+    pub seconds: f64,
+    /// Whether it stopped early, for lack of time or memory.
+    pub partial: bool,
+    /// Every object and block is in exactly one holding. Small holdings are folded into their parents.
+    pub holdings: Vec<Holding>,
+    /// Live blocks to which no path was found.
+    pub unheld: Vec<Held>,
+    /// The tensors that the user's running code had in variables, outermost first.
+    pub variables: Vec<Variable>,
+    /// The user's integer variables that count enclosing `for` loops, such as `("epoch", 49)`.
+    pub counters: Vec<(String, i64)>,
+    /// The path of each `nn.Module` that has run, by address.
+    pub modules: Vec<(u64, String)>,
+}
+
+/// All the objects that one path leads to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    pub path: HolderPath,
+    /// How many objects stand at the root and after each link: one more entry than the path has links.
+    pub counts: Vec<u64>,
+    /// The type of an object at each of those places.
+    pub types: Vec<String>,
+    /// The most that the container before an item link will hold, where it has a limit.
+    pub limit: Option<u64>,
+    pub blocks: Vec<Held>,
+    /// How much of those blocks, and of `array_bytes`, the tensors and arrays here can see.
+    pub visible_bytes: Bytes,
+    /// The data of NumPy arrays, and of tensors that borrow it.
+    pub array_bytes: Bytes,
+    /// Python objects themselves.
+    pub object_bytes: Bytes,
+    pub graph_nodes: u64,
+    /// One of the tensors or arrays here.
+    pub example: Option<Shape>,
+    /// Other variables that lead into the same autograd history.
+    pub rivals: Vec<HolderPath>,
+}
+
+/// Blocks that one stack allocated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Held {
+    pub device: Device,
+    pub stack: StackId,
+    pub bytes: Bytes,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shape {
+    pub dtype: String,
+    pub sizes: Vec<i64>,
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{:?}", self.dtype, self.sizes)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Variable {
+    pub function: String,
+    pub name: String,
+    pub shape: Shape,
+    /// Whether it is an argument of the outermost running `nn.Module`.
+    pub model_input: bool,
+}

@@ -1,0 +1,74 @@
+//! The memory of processes, as the kernel and malloc see it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, StackId, Step};
+
+/// One process's own memory at the end of a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostSample {
+    pub step: Step,
+    pub seconds: f64,
+    /// Resident anonymous memory, pages shared with a parent included.
+    pub anonymous: Bytes,
+    /// Resident shared memory, files on tmpfs included.
+    pub shared: Bytes,
+    /// Resident pages of mapped files.
+    pub files: Bytes,
+    /// Written pages that no other process shares. Only workers measure it.
+    pub private_dirty: Option<Bytes>,
+    /// CPU tensors on the heap.
+    pub tensors: Bytes,
+    /// CPU tensors in shared memory or mapped files.
+    pub mapped_tensors: Bytes,
+    /// What malloc has handed out, and what it keeps free, less the recorder's own use.
+    pub malloc_used: Bytes,
+    pub malloc_free: Bytes,
+    pub descriptors: u64,
+}
+
+/// The whole process tree at one instant, seen from outside.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TreeSample {
+    pub seconds: f64,
+    /// `Pss_Anon + Pss_Shmem`, summed.
+    pub bytes: Bytes,
+    /// `Pss_File`, summed.
+    pub files: Bytes,
+    pub processes: u32,
+}
+
+/// The limit at which the kernel would kill the job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostLimit {
+    pub bytes: Bytes,
+    /// Whether a cgroup sets it, rather than the size of the machine.
+    pub cgroup: bool,
+}
+
+/// Memory that native code took from malloc, estimated by sampling once growth was suspected.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NativeSite {
+    /// The file name of the library that called malloc.
+    pub library: String,
+    pub stack: StackId,
+    /// Allocated since sampling began, and not freed.
+    pub bytes: Bytes,
+    /// The part of `bytes` that is mapped directly, as generated code is.
+    pub mapped: Bytes,
+}
+
+/// A card's memory as `nvidia-smi` shows it, at the fullest moment that was sampled.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CardSample {
+    pub name: String,
+    pub total: Bytes,
+    pub used: Bytes,
+    /// What each process has on it, by process id.
+    pub processes: Vec<(u32, Bytes)>,
+}

@@ -1,0 +1,29 @@
+//! What is known about a run, and the file format that keeps it. The recorder and the importers
+//! produce these values and diagnosis reads them. They hold facts, never judgements.
+//!
+//! Recordings must open in every later release: add fields, each with a default, and never rename
+//! one or change its meaning. `docs/recording-format.md` has the rules.
+
+mod census;
+mod host;
+mod memory;
+mod path;
+mod run;
+mod stack;
+pub mod store;
+mod track;
+pub mod units;
+
+pub use census::*;
+pub use host::*;
+pub use memory::*;
+pub use path::*;
+pub use run::*;
+pub use stack::*;
+pub use track::*;
+
+/// A size in bytes.
+pub type Bytes = u64;
+
+/// The number of a step, counted from 1 over all of a process's loops. Step 0 is start-up.
+pub type Step = u64;

@@ -1,0 +1,175 @@
+//! Tensor memory on one device of one process.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, StackId, Step, Track};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Device {
+    #[default]
+    Cpu,
+    Cuda(u8),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Device::Cpu => out.write_str("cpu"),
+            Device::Cuda(index) => write!(out, "cuda:{index}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub device: Device,
+    pub capacity: Option<Bytes>,
+    /// The most ever allocated, start-up included, as `max_memory_allocated()` counts it.
+    pub peak: Option<Bytes>,
+    /// Allocated at the end of the last step.
+    pub last: Bytes,
+    /// The peak before the allocator's rounding; only snapshots know it.
+    pub peak_requested: Option<Bytes>,
+    pub peak_reserved: Option<Bytes>,
+    pub last_reserved: Option<Bytes>,
+    /// The most allocated before the first step.
+    pub startup_peak: Bytes,
+    pub timeline: Vec<Span>,
+    pub sites: Vec<Site>,
+    /// The highest moment since the first step began, or of the whole run if it had no steps.
+    pub summit: Option<Moment>,
+    /// For each phase, by its index: the median of how far its steps rose above their floors.
+    pub usual_rise: Vec<Bytes>,
+    /// The steps that rose furthest, in the order in which they came.
+    pub tall_steps: Vec<TallStep>,
+    /// The caching allocator's segments at the end of the last step, or when memory ran out.
+    pub segments: Vec<Segment>,
+}
+
+/// A run of neighbouring steps: one step in a short run, many in a long one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Span {
+    /// The last step of the span.
+    pub step: Step,
+    pub epoch: u32,
+    /// Index into the process's phases.
+    pub phase: u32,
+    /// Allocated at the end of the last step.
+    pub floor: Bytes,
+    pub peak: Bytes,
+    pub reserved: Bytes,
+}
+
+/// One step, with the levels before, within and after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TallStep {
+    pub step: Step,
+    pub epoch: u32,
+    pub phase: u32,
+    pub before: Bytes,
+    pub peak: Bytes,
+    pub after: Bytes,
+}
+
+impl TallStep {
+    /// What came and went within the step.
+    pub fn rise(&self) -> Bytes {
+        self.peak.saturating_sub(self.before.max(self.after))
+    }
+}
+
+/// Everything allocated by one stack.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Site {
+    pub stack: StackId,
+    pub allocations: u64,
+    pub total: Bytes,
+    /// The first and last steps in which it allocated, and in how many steps it did.
+    pub first_step: Step,
+    pub last_step: Step,
+    pub active_steps: u64,
+    /// The phase in which it last allocated.
+    pub phase: u32,
+    pub largest: Bytes,
+    pub largest_step: Step,
+    /// The place of its largest allocation among all of the process's allocations.
+    pub largest_order: u64,
+    /// Bytes that outlived their step and were then freed by a backward pass.
+    pub freed_by_backward: Bytes,
+    /// Whether its blocks are mappings (shared memory or a file) rather than heap.
+    pub mapped: bool,
+    /// Its live bytes at the ends of steps.
+    pub live: Track,
+}
+
+/// What a memory held at one instant.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Moment {
+    pub step: Step,
+    pub bytes: Bytes,
+    /// The stack that was allocating.
+    pub stack: StackId,
+    pub shares: Vec<Share>,
+    /// Bytes made by the innermost running `nn.Module`, by its address; a census knows its name.
+    pub modules: Vec<(u64, Bytes)>,
+}
+
+/// One stack's part of a [`Moment`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Share {
+    pub stack: StackId,
+    pub bytes: Bytes,
+    /// The part of `bytes` that was allocated in earlier steps.
+    pub carried: Bytes,
+}
+
+/// One allocation that the caching allocator made from the driver.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Segment {
+    pub size: Bytes,
+    /// The stack whose request caused it.
+    pub opened_by: StackId,
+    /// The most that was in use at once over the latest steps.
+    pub recent_peak: Bytes,
+    /// Its blocks in use, by offset. Small neighbours may be merged.
+    pub blocks: Vec<Block>,
+}
+
+impl Segment {
+    pub fn used(&self) -> Bytes {
+        self.blocks.iter().fold(0, |sum, block| sum.saturating_add(block.size))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Block {
+    pub offset: Bytes,
+    pub size: Bytes,
+    pub stack: StackId,
+}
+
+/// An allocation that failed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OutOfMemory {
+    pub device: Device,
+    pub requested: Bytes,
+    pub capacity: Option<Bytes>,
+    pub free: Option<Bytes>,
+    pub reserved: Option<Bytes>,
+    /// What was allocated, and who was asking.
+    pub moment: Moment,
+    /// How many allocations have failed; the other fields describe the latest.
+    pub times: u64,
+}

@@ -1,0 +1,1 @@
+//! From a reference graph to grouped, named paths and their sizes.

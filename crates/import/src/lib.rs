@@ -1,0 +1,1 @@
+//! From PyTorch's snapshots and error messages to evidence.

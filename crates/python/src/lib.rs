@@ -1,0 +1,18 @@
+//! `whyoom._native`: the one extension module of the wheel. It only converts arguments; the work is
+//! done by the crates that it calls.
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+
+    /// Runs the `whyoom` command and returns its exit status.
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> u8 {
+        py.detach(|| whyoom_cli::main(arguments, &whyoom_cli::Installation { python, package }))
+    }
+}

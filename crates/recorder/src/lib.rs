@@ -1,0 +1,1 @@
+//! Inside the watched program: allocation hooks, stacks and the heap census.

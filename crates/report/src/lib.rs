@@ -1,0 +1,1 @@
+//! From findings to the terminal, JSON, Markdown and HTML.

@@ -1,0 +1,1 @@
+//! Python source: static rules, storing lines and patches.

@@ -1,0 +1,1 @@
+"""Find out why a PyTorch program leaks or runs out of memory."""
