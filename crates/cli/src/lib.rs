@@ -1,6 +1,8 @@
 //! The `whyoom` command. This crate parses arguments, starts and supervises programs, and moves
 //! data between the other crates; it judges nothing itself. Each subcommand is a module.
 
+pub mod output;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 

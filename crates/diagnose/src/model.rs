@@ -283,6 +283,10 @@ pub enum NoteKind {
     Missing,
     /// How a simulated run differs from a real one.
     Simulation,
+    /// One of the explanations that the evidence leaves open.
+    Possibility,
+    /// What to do to learn more.
+    Next,
     #[default]
     Other,
 }

@@ -1,1 +1,12 @@
-//! From findings to the terminal, JSON, Markdown and HTML.
+//! From findings to the terminal, JSON, Markdown and HTML. Renderers choose what to show and how,
+//! never what is true, and do no I/O. Names, keys and source lines come from users' programs, so
+//! each renderer sees to it that they stay text.
+
+mod excerpt;
+pub mod json;
+mod overview;
+pub mod terminal;
+mod text;
+mod wording;
+
+pub use text::printable;

@@ -1,0 +1,254 @@
+//! The phrases that every renderer shares.
+
+use whyoom_diagnose::{
+    Cause, Finding, GrowthPart, How, Location, MemoryReport, Note, NoteKind, Oom, Outcome, Part, Report,
+    Verdict,
+};
+use whyoom_evidence::units::{count, number, size};
+
+pub const SIMULATED: &str = "no real GPU was used: sizes come from PyTorch's own allocator, and the \
+    tensors' values were never computed";
+
+/// One labelled entry under a heading.
+pub struct Row {
+    pub label: &'static str,
+    pub text: String,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Prose,
+    /// To be typed or copied as it stands.
+    Code,
+    Removed,
+    Added,
+}
+
+impl Row {
+    pub fn prose(label: &'static str, text: impl Into<String>) -> Row {
+        Row { label, text: text.into(), kind: Kind::Prose }
+    }
+
+    pub fn code(label: &'static str, text: impl Into<String>) -> Row {
+        Row { label, text: text.into(), kind: Kind::Code }
+    }
+}
+
+/// The word that opens a finding.
+pub fn title(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Retained | Cause::Graph | Cause::View | Cause::Cycle | Cause::Native => "leak",
+        Cause::TooBig => "too big",
+        Cause::CrowdedOut => "crowded out",
+        Cause::WorkerCopy | Cause::WorkerCuda => "workers",
+        Cause::Stale | Cause::Spike | Cause::Fragmentation | Cause::Unexplained => cause.name(),
+    }
+}
+
+pub fn verdict(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Problem => "problem",
+        Verdict::Healthy => "healthy",
+        Verdict::Inconclusive => "inconclusive",
+    }
+}
+
+pub fn location(at: &Location) -> String {
+    format!("{}:{}", at.file, at.line)
+}
+
+/// `rank 3`, or `ranks 0-3, 8`.
+pub fn ranks(ranks: &[u32]) -> String {
+    let mut ranks = ranks.to_vec();
+    ranks.sort_unstable();
+    ranks.dedup();
+    let ranges: Vec<String> = ranks
+        .chunk_by(|a, b| b - a == 1)
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        })
+        .collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranges.join(", "))
+}
+
+/// A memory's name, with what sets it apart from the report's others.
+pub fn memory_name(report: &Report, memory: &MemoryReport) -> String {
+    let several_nodes = report.memories.iter().any(|other| other.node != memory.node);
+    match (memory.rank, &memory.node) {
+        (Some(rank), _) => format!("{} rank {rank}", memory.name),
+        (None, Some(node)) if several_nodes => format!("{} on {node}", memory.name),
+        _ => memory.name.clone(),
+    }
+}
+
+/// What is said of a finding between its holder and its source lines.
+pub fn facts(finding: &Finding) -> Vec<Row> {
+    let mut rows = Vec::new();
+    match (finding.process == "worker", finding.ranks.is_empty()) {
+        (true, true) => rows.push(Row::prose("in", "DataLoader workers")),
+        (true, false) => {
+            rows.push(Row::prose("in", format!("DataLoader workers of {}", ranks(&finding.ranks))))
+        }
+        (false, false) => rows.push(Row::prose("in", ranks(&finding.ranks))),
+        (false, true) => {}
+    }
+    let unmarked = |at: &&Location| finding.marks.iter().all(|mark| mark.at != **at);
+    if let Some(at) = finding.allocated_at.as_ref().filter(unmarked) {
+        rows.push(Row::code("made at", location(at)));
+    }
+    if let Some(at) =
+        finding.blame.as_ref().filter(unmarked).filter(|at| finding.allocated_at.as_ref() != Some(at))
+    {
+        rows.push(Row::code("look at", location(at)));
+    }
+    for (index, detail) in finding.details.iter().enumerate() {
+        rows.push(Row::prose(if index == 0 { "seen" } else { "" }, detail));
+    }
+    if let Some(step) = finding.full_at_step {
+        let text = format!("at this rate {} is full at about step {}", finding.memory, number(step));
+        rows.push(Row::prose("forecast", text));
+    }
+    rows
+}
+
+/// What to do about a finding, in paragraphs.
+pub fn cure(finding: &Finding) -> Vec<Vec<Row>> {
+    let mut fix = Vec::new();
+    if !finding.advice.is_empty() {
+        fix.push(Row::prose("", &finding.advice));
+    }
+    fix.extend(changed_lines(finding.patch.as_deref().unwrap_or_default()));
+    fix.extend(finding.settings.iter().map(|set| Row::code("", format!("{}={}", set.name, set.value))));
+    if let Some(first) = fix.first_mut() {
+        first.label = "fix";
+    }
+    for (index, remedy) in finding.remedies.iter().enumerate() {
+        let saving = remedy.saves.map(|bytes| format!(" (saves about {})", size(bytes))).unwrap_or_default();
+        fix.push(Row::prose(if index == 0 { "options" } else { "" }, format!("{}{saving}", remedy.change)));
+    }
+    let verified = finding.verification.iter().map(|verification| {
+        let outcome = match verification.result {
+            Outcome::Fixed => "fixed",
+            Outcome::NoEffect => "no effect",
+            Outcome::Broke => "the change broke the program",
+            Outcome::Inconclusive => "inconclusive",
+        };
+        Row::prose("rerun", format!("{outcome}: {}", verification.summary))
+    });
+    let no_help = finding.no_help.iter().map(|text| Row::prose("no help", text));
+    [fix, verified.collect(), no_help.collect()].into_iter().filter(|rows| !rows.is_empty()).collect()
+}
+
+/// The lines that a unified diff removes and adds, less the indentation that they share.
+fn changed_lines(patch: &str) -> Vec<Row> {
+    let lines: Vec<&str> = patch.lines().collect();
+    // A removed line may itself begin with `--`, so a header is known by the hunk that follows it.
+    let header = |at: usize| {
+        matches!(lines.get(at..at + 3), Some([old, new, hunk])
+            if old.starts_with("--- ") && new.starts_with("+++ ") && hunk.starts_with("@@"))
+    };
+    let changed: Vec<(&str, &str)> = (0..lines.len())
+        .filter(|&at| lines[at].starts_with(['-', '+']) && !header(at) && !header(at.saturating_sub(1)))
+        .map(|at| lines[at].split_at(1))
+        .collect();
+    let indent = shared_indent(changed.iter().map(|(_, line)| *line));
+    let row = |(sign, line): (&str, &str)| Row {
+        label: "",
+        text: format!("{sign} {}", line.get(indent..).unwrap_or_default()),
+        kind: if sign == "-" { Kind::Removed } else { Kind::Added },
+    };
+    changed.into_iter().map(row).collect()
+}
+
+/// How many bytes of indentation all the lines that are not blank have.
+pub fn shared_indent<'a>(lines: impl Iterator<Item = &'a str>) -> usize {
+    let indent = |line: &str| line.len() - line.trim_start_matches([' ', '\t']).len();
+    lines.filter(|line| !line.trim().is_empty()).map(indent).min().unwrap_or(0)
+}
+
+/// The failed allocation, in one sentence.
+pub fn oom(oom: &Oom, report: &Report) -> String {
+    let mut text = oom.memory.clone();
+    text.extend(oom.rank.map(|rank| format!(" of rank {rank}")));
+    text += &oom.requested.map_or(" ran out".into(), |bytes| format!(" could not give {}", size(bytes)));
+    text.extend(oom.at.as_ref().map(|at| format!(" at {}", location(at))));
+    let step = report.ended.step.filter(|&step| step > 0 && report.ended.how == Some(How::Oom));
+    text.extend(step.map(|step| format!(" in step {}", number(step))));
+    let figures = [
+        (oom.allocated, "allocated"),
+        (oom.reserved, "reserved"),
+        (oom.free, "free"),
+        (oom.capacity, "in all"),
+    ];
+    let figures: Vec<String> =
+        figures.iter().filter_map(|(bytes, name)| Some(format!("{} {name}", size((*bytes)?)))).collect();
+    if !figures.is_empty() {
+        text += &format!(" ({})", figures.join(", "));
+    }
+    text
+}
+
+/// A memory's peak and final level.
+pub fn levels(memory: &MemoryReport) -> String {
+    let of = memory.capacity.map(|bytes| format!(" of {}", size(bytes))).unwrap_or_default();
+    let figures = [
+        memory.peak.or(memory.peak_requested).map(|bytes| format!("peak {}{of}", size(bytes))),
+        memory.last.map(|bytes| format!("final {}", size(bytes))),
+        memory.peak_reserved.or(memory.final_reserved).map(|bytes| format!("reserved {}", size(bytes))),
+    ];
+    figures.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// The largest `most` of `parts`, as `activations 1.2 GiB, parameters 400 MiB`.
+pub fn parts(parts: &[Part], most: usize) -> String {
+    let mut parts: Vec<&Part> = parts.iter().filter(|part| part.bytes > 0).collect();
+    parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
+    let mut named: Vec<String> =
+        parts.iter().take(most).map(|part| format!("{} {}", part.name, size(part.bytes))).collect();
+    if let Some(rest) = parts.get(most..).filter(|rest| !rest.is_empty()) {
+        let bytes = rest.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
+        named.push(format!("{} in {}", size(bytes), count(rest.len() as u64, "other")));
+    }
+    named.join(", ")
+}
+
+/// Growth of host memory: one phrase for each kind of process.
+pub fn growth(parts: &[GrowthPart]) -> Vec<String> {
+    let mut parts: Vec<&GrowthPart> = parts.iter().filter(|part| part.bytes != 0).collect();
+    parts.sort_by_key(|part| (&part.process, std::cmp::Reverse(part.bytes)));
+    let phrase = |parts: &[&GrowthPart]| {
+        let named: Vec<String> =
+            parts.iter().map(|part| format!("{} {}", part.name, change(part.bytes.into()))).collect();
+        format!("{}: {}", parts[0].process, named.join(", "))
+    };
+    parts.chunk_by(|a, b| a.process == b.process).map(phrase).collect()
+}
+
+/// A difference of sizes, with its sign.
+pub fn change(bytes: i128) -> String {
+    let sign = if bytes < 0 { '-' } else { '+' };
+    format!("{sign}{}", size(bytes.unsigned_abs().try_into().unwrap_or(u64::MAX)))
+}
+
+/// A note's message, with its holder and line where the message does not give them.
+pub fn note(note: &Note) -> Vec<Row> {
+    let label = match note.kind {
+        NoteKind::Possibility => "maybe",
+        NoteKind::Next => "next",
+        NoteKind::Missing => "unknown",
+        _ => "note",
+    };
+    // What to do next ends in a command, on a line of its own.
+    let (message, command) = match note.message.split_once('\n') {
+        Some((message, command)) if note.kind == NoteKind::Next => (message, Some(command)),
+        _ => (note.message.as_str(), None),
+    };
+    let holder = note.holder.iter().filter(|holder| !message.contains(*holder));
+    let at = note.at.iter().map(location).filter(|at| !message.contains(at));
+    let extras: Vec<String> = holder.map(|holder| format!("held by {holder}")).chain(at).collect();
+    let text =
+        if extras.is_empty() { message.to_owned() } else { format!("{message} ({})", extras.join("; ")) };
+    [Row::prose(label, text)].into_iter().chain(command.map(|command| Row::code("", command))).collect()
+}

@@ -1,0 +1,5 @@
+//! Renders made-up reports and compares what a user would read.
+
+mod json;
+mod samples;
+mod terminal;
