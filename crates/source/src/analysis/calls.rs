@@ -1,0 +1,211 @@
+//! Classes and calls: which of the program's own functions a call runs, and the reverse.
+
+use super::closure;
+use crate::syntax::{Kind, Node, Role};
+
+/// Methods of builtin containers, tensors and optimizers. On an object of unknown class, a call of
+/// one of these is not assumed to be the program's own method of that name.
+const COMMON_METHODS: &[&str] = &[
+    "append",
+    "extend",
+    "add",
+    "update",
+    "get",
+    "pop",
+    "put",
+    "insert",
+    "items",
+    "keys",
+    "values",
+    "clear",
+    "copy",
+    "to",
+    "step",
+    "backward",
+    "forward",
+    "train",
+    "eval",
+    "mean",
+    "sum",
+    "item",
+    "size",
+    "view",
+    "apply",
+    "write",
+    "close",
+    "zero_grad",
+    "state_dict",
+    "load_state_dict",
+    "__init__",
+];
+
+impl<'a> Node<'a> {
+    /// The program's own function or class that this expression names.
+    pub fn definition(self) -> Option<Node<'a>> {
+        let defines = |node: &Node| matches!(node.kind(), Kind::Def | Kind::Class);
+        if self.is(Kind::Name)
+            && let Some(local) = self.bindings().into_iter().rfind(defines)
+        {
+            return Some(local);
+        }
+        if self.code.files.len() == 1 || !matches!(self.kind(), Kind::Name | Kind::Attribute) {
+            return None;
+        }
+        let dotted = self.dotted()?;
+        let (module, name) = dotted.rsplit_once('.')?;
+        let module = module.rsplit('.').next()?;
+        let files = self.code.modules().filter(|file| {
+            file.file().path.trim_end_matches(".py").split(['/', '\\']).any(|part| part == module)
+        });
+        files.flat_map(|file| file.find(name)).find(|node| defines(node) && node.scope().is(Kind::Module))
+    }
+
+    fn bases(self) -> impl Iterator<Item = Node<'a>> {
+        let written = self.all(Role::Argument).filter(|base| !base.is(Kind::Keyword));
+        written.filter_map(|base| if base.is(Kind::Subscript) { base.value() } else { Some(base) })
+    }
+
+    /// This class and those of the program's own that it inherits from.
+    pub fn lineage(self) -> Vec<Node<'a>> {
+        self.remembered("lineage", || {
+            closure(self, |class| class.bases().filter_map(Node::definition).collect())
+        })
+    }
+
+    /// The classes whose methods may see the same `self` as this one's.
+    pub fn family(self) -> Vec<Node<'a>> {
+        self.remembered("family", || {
+            let heirs = self.code.modules().flat_map(|module| {
+                module.remembered("classes", || module.walk().filter(|node| node.is(Kind::Class)).collect())
+            });
+            let heirs = heirs.filter(|&class| class != self && class.lineage().contains(&self));
+            self.lineage().into_iter().chain(heirs).collect()
+        })
+    }
+
+    /// Whether this class inherits from a library's class whose dotted name passes `test`.
+    pub fn inherits(self, test: impl Fn(&str) -> bool) -> bool {
+        self.lineage().into_iter().flat_map(Node::bases).filter_map(Node::dotted).any(|base| test(&base))
+    }
+
+    pub fn method(self, name: &str) -> Option<Node<'a>> {
+        let own = |class: Node<'a>| class.find(name).find(|node| node.is(Kind::Def) && node.scope() == class);
+        self.lineage().into_iter().find_map(own)
+    }
+
+    /// The program's own classes of which this expression may be an instance.
+    pub fn classes(self) -> Vec<Node<'a>> {
+        self.remembered("instance of", || {
+            let class_of = |node: Node<'a>| match node.kind() {
+                _ if node.is_self() => node.class(),
+                Kind::Call if node.name() == "super" => node.class()?.lineage().get(1).copied(),
+                Kind::Call => node.callee()?.definition(),
+                Kind::Param => node.child(Role::Annotation)?.definition(),
+                _ => None,
+            };
+            self.identities().into_iter().filter_map(class_of).filter(|node| node.is(Kind::Class)).collect()
+        })
+    }
+
+    /// The program's own functions that this expression may be, or that calling it runs.
+    pub fn functions(self) -> Vec<Node<'a>> {
+        self.remembered("functions", || {
+            let name = self.name();
+            if let Some(defined) = self.definition() {
+                return if defined.is(Kind::Def) {
+                    vec![defined]
+                } else {
+                    Vec::from_iter(defined.method("__init__"))
+                };
+            }
+            if self.is(Kind::Lambda) {
+                return vec![self];
+            }
+            if self.dotted().is_some() && !self.is(Kind::Call) {
+                return Vec::new();
+            }
+            if let Some(object) = self.value().filter(|_| self.is(Kind::Attribute)) {
+                if let Some(class) = object.definition() {
+                    return Vec::from_iter(class.method(if name == "apply" { "forward" } else { name }));
+                }
+                let classes = object.classes();
+                let mut methods: Vec<_> = classes.iter().filter_map(|class| class.method(name)).collect();
+                if classes.is_empty() && !COMMON_METHODS.contains(&name) {
+                    methods.extend(self.code.named(Kind::Def, name).filter(|def| def.is_bound_method()));
+                }
+                if !methods.is_empty() {
+                    return methods;
+                }
+            }
+            let called = |class: Node<'a>| class.method("__call__").or_else(|| class.method("forward"));
+            let named = self.identities().into_iter().filter_map(|node| match node.kind() {
+                Kind::Def | Kind::Lambda => Some(node),
+                Kind::Call if node.name() == "partial" => node.positional(0)?.functions().first().copied(),
+                _ => None,
+            });
+            self.classes().into_iter().filter_map(called).chain(named).collect()
+        })
+    }
+
+    /// The program's own functions that this call may run.
+    pub fn targets(self) -> Vec<Node<'a>> {
+        self.callee().map(Node::functions).unwrap_or_default()
+    }
+
+    /// The calls that may run this function.
+    pub fn callers(self) -> Vec<Node<'a>> {
+        self.remembered("callers", || {
+            let candidates = match (self.name(), self.class()) {
+                ("forward" | "__call__", Some(_)) => self.code.every(Kind::Call).collect(),
+                ("__init__", Some(class)) => {
+                    let names: Vec<_> =
+                        class.family().into_iter().map(Node::name).chain(["__init__"]).collect();
+                    self.code.calls_of(&names)
+                }
+                (name, _) => self.code.calls_of(&[name]),
+            };
+            candidates.into_iter().filter(|call| call.targets().contains(&self)).collect()
+        })
+    }
+
+    /// The argument that `call` gives to this parameter.
+    pub fn argument_in(self, call: Node<'a>) -> Option<Node<'a>> {
+        let function = self.parent()?;
+        let position = function.all(Role::Parameter).position(|parameter| parameter == self)?;
+        let through_class = call.receiver().is_some_and(|object| object.definition().is_some());
+        let bound = function.is_bound_method() && (!through_class || function.is_decorated(&["classmethod"]));
+        match position.checked_sub(usize::from(bound || call.name() == "apply")) {
+            Some(position) => call.argument(position, self.name()).filter(|node| !node.is(Kind::Starred)),
+            None => call.receiver(),
+        }
+    }
+
+    /// The values that this function returns, or with `Kind::Yield`, yields.
+    pub fn results(self, kind: Kind) -> Vec<Node<'a>> {
+        if self.is(Kind::Lambda) {
+            return Vec::from_iter(self.value().filter(|_| kind == Kind::Return));
+        }
+        self.remembered(if kind == Kind::Return { "returns" } else { "yields" }, || {
+            self.walk().filter(|node| node.is(kind) && node.scope() == self).filter_map(Node::value).collect()
+        })
+    }
+
+    /// This node, and the program's own functions that running it may run.
+    pub fn reach(self) -> Vec<Node<'a>> {
+        self.remembered("reach", || {
+            closure(self, |code| {
+                code.walk().filter(|node| node.is(Kind::Call)).flat_map(Node::targets).collect()
+            })
+        })
+    }
+
+    /// Whether running this node may run `other`.
+    pub fn runs(self, other: Node<'a>) -> bool {
+        self.contains(other) || self.reach().iter().any(|code| code.contains(other))
+    }
+
+    /// This node, and the calls through which it may come to run, nearest first.
+    pub fn call_chain(self) -> Vec<Node<'a>> {
+        closure(self, |node| node.function().map(Node::callers).unwrap_or_default())
+    }
+}

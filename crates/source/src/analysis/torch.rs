@@ -1,0 +1,177 @@
+//! Recognises PyTorch's objects: modules, datasets, loaders, hooks, devices and views.
+
+use super::closure;
+use super::flow::Origin;
+use crate::syntax::{Code, Kind, Node, Role};
+
+/// Methods that only a module has, or is likely to be sent.
+const MODULE_METHODS: &[&str] =
+    &["parameters", "named_parameters", "eval", "train", "load_state_dict", "register_forward_hook"];
+/// Methods whose result shares its storage with the tensor or array, at least on the CPU.
+const SHARES_STORAGE: &[&str] = &[
+    "detach",
+    "numpy",
+    "cpu",
+    "squeeze",
+    "unsqueeze",
+    "view",
+    "t",
+    "transpose",
+    "permute",
+    "narrow",
+    "select",
+];
+pub(crate) const HOOK_REGISTRARS: &[&str] = &[
+    "register_forward_hook",
+    "register_forward_pre_hook",
+    "register_backward_hook",
+    "register_full_backward_hook",
+    "register_full_backward_pre_hook",
+    "register_module_forward_hook",
+    "register_module_forward_pre_hook",
+    "register_post_accumulate_grad_hook",
+    "register_hook",
+];
+pub(crate) const CONCATENATORS: &[&str] = &["cat", "concat", "concatenate", "vstack", "hstack", "append"];
+
+impl Code {
+    pub fn loaders(&self) -> Vec<Node<'_>> {
+        self.calls_of(&["DataLoader"])
+    }
+
+    /// False where nothing can be a loader, which spares most files the search.
+    pub fn speaks_of_loaders(&self) -> bool {
+        self.modules().any(|module| module.holds("speaks of loaders", || module.text().contains("oader")))
+    }
+}
+
+impl<'a> Node<'a> {
+    pub fn is_module_class(self) -> bool {
+        self.inherits(|base| {
+            base.starts_with("torch.nn.")
+                || base.ends_with("LightningModule")
+                || base.ends_with("PreTrainedModel")
+        })
+    }
+
+    pub fn is_autograd_function(self) -> bool {
+        self.inherits(|base| base.starts_with("torch.autograd.") && base.ends_with("Function"))
+    }
+
+    pub fn is_dataset_class(self) -> bool {
+        let given_to_loader =
+            |loader: &Node<'a>| loader.argument(0, "dataset").is_some_and(|n| n.classes().contains(&self));
+        self.inherits(|base| base.contains("Dataset") || base.starts_with("torchvision.datasets."))
+            || self.code.loaders().iter().any(given_to_loader)
+    }
+
+    /// Whether this is the method by which a dataset makes samples.
+    pub fn makes_samples(self) -> bool {
+        self.is(Kind::Def)
+            && matches!(self.name(), "__getitem__" | "__getitems__" | "__iter__")
+            && self.class().is_some_and(|class| class.family().into_iter().any(Node::is_dataset_class))
+    }
+
+    /// Whether this expression is an `nn.Module` with weights, judged by how it is made or used.
+    pub fn is_model(self) -> bool {
+        let shows = |node: Node<'a>| match node.kind() {
+            Kind::Call => {
+                let layer = node.comes_from(&["torch.nn"]) && node.name().starts_with(char::is_uppercase);
+                layer && !node.name().ends_with("Loss") && node.arguments().next().is_some()
+                    || node.comes_from(&["torchvision.models"])
+                    || node.is_call(&["create_model"]) && node.comes_from(&["timm"])
+                    || node.is_call(&["from_pretrained"])
+                        && node
+                            .receiver()
+                            .is_some_and(|n| n.name().contains("Model") || n.name().contains("For"))
+            }
+            Kind::Param
+                if node
+                    .child(Role::Annotation)
+                    .is_some_and(|n| n.dotted().as_deref() == Some("torch.nn.Module")) =>
+            {
+                true
+            }
+            _ => {
+                node.is_written()
+                    && node
+                        .reads()
+                        .iter()
+                        .any(|n| n.method_call().is_some_and(|call| call.is_call(MODULE_METHODS)))
+            }
+        };
+        let has_weights = |class: &Node<'a>| class.is_module_class() && !class.name().contains("Loss");
+        self.holds("is model", || {
+            self.classes().iter().any(has_weights) || self.identities().into_iter().any(shows)
+        })
+    }
+
+    /// Whether iterating over this expression draws batches from a `DataLoader`.
+    pub fn is_loader(self) -> bool {
+        let sources = closure(Origin::whole(self), |origin| {
+            let node = origin.node;
+            let mut next = origin.sources();
+            if node.is(Kind::Call) && !node.is_call(&["range", "len"]) {
+                next.extend(node.arguments().map(Origin::whole));
+            }
+            next
+        });
+        sources.into_iter().any(|origin| match origin.node.kind() {
+            Kind::Call => origin.node.true_name().ends_with("DataLoader"),
+            Kind::Name | Kind::Attribute | Kind::Param => {
+                origin.node.name().to_lowercase().ends_with("loader")
+            }
+            _ => false,
+        })
+    }
+
+    /// The calls that register this function as a hook.
+    pub fn registrations(self) -> Vec<Node<'a>> {
+        let registers = |call: &Node<'a>| call.arguments().any(|hook| hook.functions().contains(&self));
+        self.code.calls(HOOK_REGISTRARS).into_iter().filter(registers).collect()
+    }
+
+    /// Whether this expression, used as a device, may be a GPU.
+    pub fn names_gpu(self) -> bool {
+        self.ingredients().into_iter().any(|node| {
+            matches!(node.kind(), Kind::Text | Kind::Format)
+                && node.text().trim_start_matches('f').get(1..5) == Some("cuda")
+        })
+    }
+
+    /// Whether this call joins tensors or arrays into a new one.
+    pub fn is_concatenation(self) -> bool {
+        self.is(Kind::Call)
+            && CONCATENATORS.contains(&self.true_name().as_str())
+            && self.comes_from(&["torch", "numpy"])
+    }
+
+    /// The subscript of which this expression is a view, looking through variables and such
+    /// methods as `.detach()`.
+    pub fn viewed(self) -> Option<Node<'a>> {
+        let chain = closure(self, |node| match node.kind() {
+            Kind::Call if SHARES_STORAGE.contains(&node.name()) => Vec::from_iter(node.receiver()),
+            Kind::Name => {
+                let sources = Origin::whole(*node).sources();
+                if sources.len() == 1 && sources[0].parts.is_empty() {
+                    vec![sources[0].node]
+                } else {
+                    Vec::new()
+                }
+            }
+            _ => Vec::new(),
+        });
+        chain.last().copied().filter(|node| node.is(Kind::Subscript))
+    }
+
+    /// Whether this expression is a NumPy array rather than a tensor.
+    pub fn is_array(self) -> bool {
+        let chain = closure(self, |node| match node.kind() {
+            Kind::Subscript => Vec::from_iter(node.value()),
+            _ => node.identities(),
+        });
+        chain
+            .into_iter()
+            .any(|node| node.is_call(&["numpy"]) || node.is(Kind::Call) && node.comes_from(&["numpy"]))
+    }
+}

@@ -1,0 +1,234 @@
+//! Changes to source text, and the unified diffs that carry them.
+
+use std::ops::Range;
+
+use crate::syntax::{Kind, Node, Role};
+
+/// Text to put in place of some bytes of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Edit {
+    pub span: Range<usize>,
+    pub text: String,
+}
+
+/// The edits, all in one file, that mend one mistake.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fix {
+    pub edits: Vec<Edit>,
+    /// Whether the program is sure to compute the same with it.
+    pub safe: bool,
+}
+
+impl Fix {
+    /// Whether the stretches of text that two fixes work on meet.
+    pub(crate) fn touches(&self, other: &Fix) -> bool {
+        let start = |fix: &Fix| fix.edits.iter().map(|edit| edit.span.start).min();
+        let end = |fix: &Fix| fix.edits.iter().map(|edit| edit.span.end).max();
+        start(self) <= end(other) && start(other) <= end(self)
+    }
+
+    pub(crate) fn safe(edits: Vec<Edit>) -> Fix {
+        Fix { edits, safe: true }
+    }
+
+    pub(crate) fn unsure(edits: Vec<Edit>) -> Fix {
+        Fix { edits, safe: false }
+    }
+}
+
+/// `text` after the edits. One that repeats or overlaps an earlier one is left out.
+pub fn apply_edits(text: &str, edits: &[Edit]) -> String {
+    let mut sorted: Vec<&Edit> = Vec::new();
+    for edit in edits {
+        if !sorted.contains(&edit) {
+            sorted.push(edit);
+        }
+    }
+    sorted.sort_by_key(|edit| (edit.span.start, edit.span.end));
+    let (mut result, mut done) = (String::with_capacity(text.len()), 0);
+    for edit in sorted {
+        if let Some(kept) = text.get(done..edit.span.start) {
+            result.extend([kept, &edit.text]);
+            done = edit.span.end;
+        }
+    }
+    result + text.get(done..).unwrap_or_default()
+}
+
+/// The unified diff between two versions of the file at `path`, as `git apply` takes it.
+pub fn unified_diff(path: &str, before: &str, after: &str) -> String {
+    let mut options = diffy::DiffOptions::new();
+    options.set_original_filename(format!("a/{path}")).set_modified_filename(format!("b/{path}"));
+    let patch = options.create_patch(before, after);
+    diffy::PatchFormatter::new().suppress_blank_empty(false).fmt_patch(&patch).to_string()
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PatchError {
+    #[error("the patch is not a unified diff of one file: {0}")]
+    Malformed(#[from] diffy::ParsePatchError),
+    #[error("the patch does not fit the file, which must have changed; run the program again")]
+    Stale(#[from] diffy::ApplyError),
+}
+
+/// Applies one file's unified diff to its text.
+pub fn apply_patch(text: &str, diff: &str) -> Result<String, PatchError> {
+    Ok(diffy::apply(text, &diffy::Patch::from_str(diff)?)?)
+}
+
+impl Node<'_> {
+    pub fn replaced(self, text: impl Into<String>) -> Edit {
+        Edit { span: self.span(), text: text.into() }
+    }
+
+    pub fn wrapped(self, function: &str) -> Edit {
+        self.replaced(format!("{function}({})", self.text()))
+    }
+
+    /// This expression followed by `suffix`, such as `.detach()`, in brackets if it needs them.
+    pub fn suffixed(self, suffix: &str) -> Edit {
+        match self.kind() {
+            Kind::Name | Kind::Attribute | Kind::Subscript | Kind::Call => {
+                self.replaced(format!("{}{suffix}", self.text()))
+            }
+            _ => self.replaced(format!("({}){suffix}", self.text())),
+        }
+    }
+
+    /// This call with one more keyword argument.
+    pub fn with_keyword(self, keyword: &str) -> Option<Edit> {
+        let close = self.span().end - 1;
+        let Some(last) = self.all(Role::Argument).max_by_key(|argument| argument.span().end) else {
+            return Some(Edit { span: close..close, text: keyword.into() });
+        };
+        // After an argument in brackets of its own, the place is not at its end.
+        let tail = &self.file().text[last.span().end..close];
+        (!tail.contains(')'))
+            .then(|| Edit { span: last.span().end..last.span().end, text: format!(", {keyword}") })
+    }
+
+    /// This call without one of its keyword arguments.
+    pub fn without_keyword(self, name: &str) -> Option<Edit> {
+        let keyword = self.keyword(name)?.parent()?;
+        let (text, span) = (&self.file().text, keyword.span());
+        let after = text[span.end..]
+            .trim_start()
+            .strip_prefix(',')
+            .map(|rest| text.len() - rest.trim_start_matches(' ').len());
+        let before = text[..span.start].trim_end_matches(' ').strip_suffix(',').map(str::len);
+        let span = after.map(|end| span.start..end).or(before.map(|start| start..span.end)).unwrap_or(span);
+        Some(Edit { span, text: String::new() })
+    }
+
+    /// The indentation of a statement that has its lines to itself.
+    fn indentation(self) -> Option<String> {
+        let (file, span) = (self.file(), self.span());
+        let before = &file.text[file.line_around(span.start).start.min(span.start)..span.start];
+        let after = file.text.get(span.end..file.line_around(span.end).end)?.trim_start();
+        let alone = before.trim().is_empty() && (after.is_empty() || after.starts_with('#'));
+        (alone && !self.text().starts_with("elif")).then(|| before.into())
+    }
+
+    /// One level of indentation, as this file writes it.
+    fn indent_unit(self) -> String {
+        let outermost =
+            self.module().all(Role::Body).filter_map(|block| block.child(Role::Body)?.indentation());
+        outermost.into_iter().find(|unit| !unit.is_empty()).unwrap_or_else(|| "    ".into())
+    }
+
+    /// `lines` at this statement's indentation, where a tab stands for one more level.
+    fn laid_out(self, lines: &str) -> Option<Vec<String>> {
+        let (indent, unit) = (self.indentation()?, self.indent_unit());
+        Some(lines.lines().map(|line| format!("{indent}{}", line.replace('\t', &unit))).collect())
+    }
+
+    pub fn followed_by(self, lines: &str) -> Option<Edit> {
+        let (end, newline) = (self.file().line_around(self.span().end).end, self.file().newline());
+        Some(Edit { span: end..end, text: format!("{newline}{}", self.laid_out(lines)?.join(newline)) })
+    }
+
+    pub fn preceded_by(self, lines: &str) -> Option<Edit> {
+        let (start, newline) = (self.file().line_around(self.span().start).start, self.file().newline());
+        Some(Edit { span: start..start, text: format!("{}{newline}", self.laid_out(lines)?.join(newline)) })
+    }
+
+    /// This statement as the body of `header`, such as `with torch.no_grad():`.
+    pub fn nested_in(self, header: &str) -> Option<Vec<Edit>> {
+        // Indenting the lines of a string would change it.
+        if self
+            .walk()
+            .any(|node| matches!(node.kind(), Kind::Text | Kind::Format) && node.line() != node.last_line())
+        {
+            return None;
+        }
+        let (mut edits, unit) = (vec![self.preceded_by(header)?], self.indent_unit());
+        let lines = (self.line()..=self.last_line()).filter_map(|line| self.file().line_span(line));
+        edits.extend(
+            lines
+                .filter(|line| !line.is_empty())
+                .map(|line| Edit { span: line.start..line.start, text: unit.clone() }),
+        );
+        Some(edits)
+    }
+
+    /// Runs `lines` once this statement is done, even if it returns.
+    pub fn finished_with(self, lines: &str) -> Option<Vec<Edit>> {
+        if !self.walk().any(|node| node.is(Kind::Return) && node.scope() == self.scope()) {
+            return Some(vec![self.followed_by(lines)?]);
+        }
+        let mut edits = self.nested_in("try:")?;
+        edits.push(self.followed_by(&format!("finally:\n\t{}", lines.replace('\n', "\n\t")))?);
+        Some(edits)
+    }
+
+    /// Takes out the lines of this node, which must be alone on them, but for a comment.
+    pub fn lines_removed(self) -> Edit {
+        let file = self.file();
+        let (first, last) = (file.line_around(self.span().start), file.line_around(self.span().end));
+        let comment = file.text[self.span().end..last.end].trim_start();
+        if comment.starts_with('#') {
+            let indent = file.text[first.clone()].len() - file.text[first.clone()].trim_start().len();
+            return Edit { span: first.start + indent..last.end - comment.len(), text: String::new() };
+        }
+        let end = file.line_span(self.last_line() + 1).map_or(last.end, |next| next.start);
+        Edit { span: first.start..end, text: String::new() }
+    }
+
+    /// Takes out this statement, leaving `pass` if its block would be empty.
+    pub fn removed(self) -> Edit {
+        let alone = self.parent().is_some_and(|block| block.all(self.role()).count() == 1);
+        if alone || self.indentation().is_none() { self.replaced("pass") } else { self.lines_removed() }
+    }
+
+    /// The name by which this file knows a top-level module, and the import to add if it has none.
+    pub fn importing(self, module: &str) -> Option<(String, Vec<Edit>)> {
+        let top = self.module();
+        let imports = || top.all(Role::Body).flat_map(Node::children).filter(|node| node.is(Kind::Import));
+        if let Some(import) = imports().find(|import| import.imported() == Some(module) && *import < self) {
+            return Some((import.name().into(), Vec::new()));
+        }
+        if top.find(module).any(|node| node.is_written() && !node.is(Kind::Attribute)) {
+            return None;
+        }
+        let first =
+            imports().find(|import| import.imported().is_some_and(|name| !name.starts_with("__future__")))?;
+        Some((module.into(), vec![first.statement().preceded_by(&format!("import {module}"))?]))
+    }
+
+    /// A variable name that this file does not use yet.
+    pub fn fresh_name(self, wanted: &str) -> String {
+        let numbered = (2..).map(|number| format!("{wanted}{number}"));
+        let mut names = [wanted.to_string()].into_iter().chain(numbered);
+        names.find(|name| self.module().find(name).next().is_none()).unwrap_or_default()
+    }
+
+    /// This node's text, short enough for a sentence.
+    pub fn quoted(self) -> String {
+        const LONGEST: usize = 48;
+        let text = self.text().split_whitespace().collect::<Vec<_>>().join(" ");
+        match text.char_indices().nth(LONGEST) {
+            Some((cut, _)) => format!("`{}…`", &text[..cut]),
+            None => format!("`{text}`"),
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! A handle on one node of the tree.
+
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+
+use super::{Code, Entry, File, Kind, Role};
+
+/// Questions that lead to further questions stop here, which bounds the stack.
+const MAX_OPEN_QUESTIONS: u32 = 24;
+
+/// Nodes are ordered as they start in the source, parents first.
+#[derive(Clone, Copy)]
+pub(crate) struct Node<'a> {
+    pub code: &'a Code,
+    pub(super) id: u32,
+}
+
+impl<'a> Node<'a> {
+    fn entry(self) -> &'a Entry {
+        &self.code.entries[self.id as usize]
+    }
+
+    pub fn kind(self) -> Kind {
+        self.entry().kind
+    }
+
+    pub fn is(self, kind: Kind) -> bool {
+        self.kind() == kind
+    }
+
+    pub fn role(self) -> Role {
+        self.entry().role
+    }
+
+    pub fn is_written(self) -> bool {
+        self.entry().written
+    }
+
+    pub fn file(self) -> &'a File {
+        &self.code.files[self.entry().file as usize]
+    }
+
+    pub fn span(self) -> Range<usize> {
+        self.entry().span.start as usize..self.entry().span.end as usize
+    }
+
+    pub fn name_span(self) -> Range<usize> {
+        self.entry().name.start as usize..self.entry().name.end as usize
+    }
+
+    pub fn text(self) -> &'a str {
+        &self.file().text[self.span()]
+    }
+
+    /// The identifier that the node bears, or a plain string's contents; otherwise empty.
+    pub fn name(self) -> &'a str {
+        &self.file().text[self.name_span()]
+    }
+
+    /// The dotted name that an import stands for.
+    pub fn imported(self) -> Option<&'a str> {
+        self.code.imports.get(&self.id).map(String::as_str)
+    }
+
+    pub fn line(self) -> u32 {
+        self.file().line_of(self.span().start)
+    }
+
+    pub fn last_line(self) -> u32 {
+        self.file().line_of(self.span().end)
+    }
+
+    pub fn parent(self) -> Option<Node<'a>> {
+        (!self.is(Kind::Module)).then(|| self.code.node(self.entry().parent))
+    }
+
+    /// The parent, if it is of this kind and this node has that role in it.
+    pub fn under(self, kind: Kind, role: Role) -> Option<Node<'a>> {
+        self.parent().filter(|parent| parent.is(kind) && self.role() == role)
+    }
+
+    pub fn ancestors(self) -> impl Iterator<Item = Node<'a>> {
+        self.upwards().skip(1)
+    }
+
+    /// This node and then its ancestors.
+    pub fn upwards(self) -> impl Iterator<Item = Node<'a>> {
+        std::iter::successors(Some(self), |node| node.parent())
+    }
+
+    /// This node and then its later siblings.
+    pub fn onwards(self) -> impl Iterator<Item = Node<'a>> {
+        let end = self.parent().map_or(0, |parent| parent.entry().after);
+        std::iter::successors(Some(self), move |node| {
+            Some(node.entry().after).filter(|&id| id < end).map(|id| node.code.node(id))
+        })
+    }
+
+    pub fn children(self) -> impl Iterator<Item = Node<'a>> {
+        let first = (self.id + 1 < self.entry().after).then(|| self.code.node(self.id + 1));
+        first.into_iter().flat_map(Node::onwards)
+    }
+
+    pub fn all(self, role: Role) -> impl Iterator<Item = Node<'a>> {
+        self.children().filter(move |child| child.role() == role)
+    }
+
+    pub fn child(self, role: Role) -> Option<Node<'a>> {
+        self.all(role).next()
+    }
+
+    pub fn value(self) -> Option<Node<'a>> {
+        self.child(Role::Value)
+    }
+
+    /// This node and everything in it.
+    pub fn walk(self) -> impl DoubleEndedIterator<Item = Node<'a>> {
+        (self.id..self.entry().after).map(move |id| self.code.node(id))
+    }
+
+    /// Everything in this node that bears a name.
+    pub fn find(self, name: &str) -> impl DoubleEndedIterator<Item = Node<'a>> + use<'a> {
+        let ids = self.code.ids_named(name);
+        let (from, to) =
+            (ids.partition_point(|&id| id < self.id), ids.partition_point(|&id| id < self.entry().after));
+        ids[from..to].iter().map(move |&id| self.code.node(id))
+    }
+
+    /// The calls in this node of anything with one of these names.
+    pub fn calls(self, names: &[&str]) -> Vec<Node<'a>> {
+        let mut calls: Vec<_> =
+            names.iter().flat_map(|name| self.find(name)).filter(|n| n.is(Kind::Call)).collect();
+        calls.sort();
+        calls
+    }
+
+    pub fn contains(self, other: Node<'_>) -> bool {
+        (self.id..self.entry().after).contains(&other.id)
+    }
+
+    /// Whether this node ends before the other starts.
+    pub fn precedes(self, other: Node<'_>) -> bool {
+        self.entry().after <= other.id
+    }
+
+    pub fn is_statement(self) -> bool {
+        matches!(self.role(), Role::Body | Role::Else | Role::Finally)
+    }
+
+    pub fn statement(self) -> Node<'a> {
+        self.upwards().find(|node| node.is_statement()).unwrap_or(self)
+    }
+
+    /// The function, lambda, class or module whose code this node is part of.
+    pub fn scope(self) -> Node<'a> {
+        let opens =
+            |node: &Node| matches!(node.kind(), Kind::Def | Kind::Lambda | Kind::Class | Kind::Module);
+        self.ancestors().find(opens).unwrap_or(self)
+    }
+
+    pub fn module(self) -> Node<'a> {
+        self.upwards().last().unwrap_or(self)
+    }
+
+    pub fn function(self) -> Option<Node<'a>> {
+        self.ancestors().find(|node| node.is(Kind::Def))
+    }
+
+    pub fn class(self) -> Option<Node<'a>> {
+        self.ancestors().find(|node| node.is(Kind::Class))
+    }
+
+    /// The loops of its own function that repeat this node, innermost first.
+    pub fn loops(self) -> impl Iterator<Item = Node<'a>> {
+        let scope = self.scope();
+        self.upwards().take_while(move |&node| node != scope).filter_map(|node| {
+            let parent = node.parent()?;
+            let repeats = match parent.kind() {
+                Kind::For => matches!(node.role(), Role::Body | Role::Target),
+                Kind::While => node.role() != Role::Else,
+                Kind::Comprehension | Kind::Generator => node.role() == Role::Value,
+                _ => false,
+            };
+            repeats.then_some(parent)
+        })
+    }
+
+    /// The conditions of the `if` statements around this node, in its own function.
+    pub fn conditions(self) -> impl Iterator<Item = Node<'a>> {
+        let scope = self.scope();
+        let branches =
+            self.ancestors().take_while(move |&node| node != scope).filter(|node| node.is(Kind::If));
+        branches.filter_map(|branch| branch.child(Role::Test))
+    }
+
+    pub fn callee(self) -> Option<Node<'a>> {
+        self.child(Role::Callee)
+    }
+
+    /// The `x` of a call `x.f()`.
+    pub fn receiver(self) -> Option<Node<'a>> {
+        self.callee().filter(|callee| callee.is(Kind::Attribute))?.value()
+    }
+
+    /// The call `self.f()`, if this node is the receiver of one.
+    pub fn method_call(self) -> Option<Node<'a>> {
+        self.under(Kind::Attribute, Role::Value)?.under(Kind::Call, Role::Callee)
+    }
+
+    /// The call of which this is an argument, by position or by keyword.
+    pub fn passed_to(self) -> Option<Node<'a>> {
+        self.under(Kind::Keyword, Role::Value).unwrap_or(self).under(Kind::Call, Role::Argument)
+    }
+
+    pub fn is_call(self, names: &[&str]) -> bool {
+        self.is(Kind::Call) && names.contains(&self.name())
+    }
+
+    pub fn positional(self, position: usize) -> Option<Node<'a>> {
+        self.all(Role::Argument).filter(|argument| !argument.is(Kind::Keyword)).nth(position)
+    }
+
+    pub fn keyword(self, name: &str) -> Option<Node<'a>> {
+        self.all(Role::Argument)
+            .find(|argument| argument.is(Kind::Keyword) && argument.name() == name)?
+            .value()
+    }
+
+    pub fn argument(self, position: usize, name: &str) -> Option<Node<'a>> {
+        self.keyword(name).or_else(|| self.positional(position))
+    }
+
+    /// The values of all of a call's arguments.
+    pub fn arguments(self) -> impl Iterator<Item = Node<'a>> {
+        self.all(Role::Argument)
+            .filter_map(|node| if node.is(Kind::Keyword) { node.value() } else { Some(node) })
+    }
+
+    /// Answers a question about this node once. A question that depends on itself gets no nodes.
+    pub fn remembered(self, question: &'static str, answer: impl FnOnce() -> Vec<Node<'a>>) -> Vec<Node<'a>> {
+        let (code, key) = (self.code, (question, self.id));
+        if let Some(ids) = code.answers.borrow().get(&key) {
+            return ids.iter().map(|&id| code.node(id)).collect();
+        }
+        let open = code.open_questions.get();
+        if open >= MAX_OPEN_QUESTIONS {
+            return Vec::new();
+        }
+        code.answers.borrow_mut().insert(key, Vec::new());
+        code.open_questions.set(open + 1);
+        let nodes = answer();
+        code.open_questions.set(open);
+        code.answers.borrow_mut().insert(key, nodes.iter().map(|node| node.id).collect());
+        nodes
+    }
+
+    /// Like [`Node::remembered`], for a question of yes or no.
+    pub fn holds(self, question: &'static str, answer: impl FnOnce() -> bool) -> bool {
+        !self.remembered(question, || if answer() { vec![self] } else { Vec::new() }).is_empty()
+    }
+}
+
+impl PartialEq for Node<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Node<'_> {}
+
+impl PartialOrd for Node<'_> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Node<'_> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.id.cmp(&other.id)
+    }
+}
+
+impl Hash for Node<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
