@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     why: "Each step copies everything collected so far into a new, larger block. The peak is twice the total, \
           the time is quadratic, and no freed block is large enough to be used again.",
     spared: "A tensor that the loop goes on to use, such as the tokens of a generation loop; one that is cut \
-             back to a fixed length; class indices from `argmax`; and loops that are not over batches.",
+             back to a fixed length; labels, and class indices from `argmax`; and loops that are not over batches.",
     patch: "Where only the `argmax` of the last dimension is ever read, takes it before concatenating. Unsafe: \
             it assumes that the last dimension is not the one that grows.",
     bad: r#"
@@ -34,7 +34,7 @@ def predict(model, loader):
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for (store, cycle) in code.stores_per_step() {
-        let Some(target) = store.target().filter(|_| addition(&store).is_some_and(|added| !added.is_call(&["argmax", "argmin"]))) else { continue };
+        let Some(target) = store.target().filter(|_| addition(&store).is_some_and(is_output)) else { continue };
         let is_used = |read: &Node| {
             let tested = read.role() == Role::Test || read.parent().is_some_and(|parent| parent.is(Kind::Test));
             cycle.runs(*read) && !store.site.contains(*read) && !tested
@@ -45,6 +45,13 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
         }
     }
     found
+}
+
+/// Whether this comes from a model, or from something passed in to be called like one.
+fn is_output(value: Node<'_>) -> bool {
+    let is_given = |callee: Node| callee.identities().iter().any(|node| node.is(Kind::Param));
+    let runs_model = |node: Node| node.is_forward_pass() || node.callee().is_some_and(is_given);
+    !value.is_call(&["argmax", "argmin"]) && value.ingredients().into_iter().any(runs_model)
 }
 
 /// What this store concatenates onto its target's old value, directly or through a helper.
