@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use terminal_size::{Width, terminal_size_of};
 use whyoom_diagnose::{Finding, Report};
 use whyoom_report::terminal::{self, Look};
-use whyoom_report::{json, printable};
+use whyoom_report::{html, json, printable};
 
 /// For logs and pipes, which have no width of their own.
 const DEFAULT_COLUMNS: usize = 100;
@@ -77,7 +77,7 @@ impl OutputOptions {
         let write = |path: &Option<PathBuf>, render: fn(&Report) -> String| {
             path.iter().try_for_each(|path| fs::write(path, render(report)).with_context(|| unwritable(path)))
         };
-        write(&self.json, json::render)
+        write(&self.json, json::render).and(write(&self.html, html::render))
     }
 }
 

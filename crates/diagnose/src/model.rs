@@ -118,6 +118,8 @@ pub struct GrowthPart {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chart {
     pub timeline: Vec<Span>,
+    /// Whether the timeline counts a snapshot's events, for want of steps.
+    pub by_event: bool,
     /// Further named lines on the same axis of steps, such as each process of `host`.
     pub lines: Vec<(String, Vec<(Step, Bytes)>)>,
     pub spikes: Vec<TallStep>,

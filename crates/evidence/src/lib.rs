@@ -5,6 +5,7 @@
 //! one or change its meaning. `docs/recording-format.md` has the rules.
 
 mod census;
+mod crash;
 mod host;
 mod memory;
 mod path;
@@ -15,6 +16,7 @@ mod track;
 pub mod units;
 
 pub use census::*;
+pub use crash::*;
 pub use host::*;
 pub use memory::*;
 pub use path::*;

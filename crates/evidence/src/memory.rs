@@ -39,6 +39,9 @@ pub struct Memory {
     /// The most allocated before the first step.
     pub startup_peak: Bytes,
     pub timeline: Vec<Span>,
+    /// Only for snapshots, most of which hold a step or two: the timeline by event instead of by step.
+    #[serde(skip)]
+    pub history: Vec<Span>,
     pub sites: Vec<Site>,
     /// The highest moment since the first step began, or of the whole run if it had no steps.
     pub summit: Option<Moment>,

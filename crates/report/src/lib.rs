@@ -2,11 +2,16 @@
 //! never what is true, and do no I/O. Names, keys and source lines come from users' programs, so
 //! each renderer sees to it that they stay text.
 
+pub mod compare;
 mod excerpt;
+pub mod html;
 pub mod json;
+pub mod markdown;
 mod overview;
+mod redact;
 pub mod terminal;
 mod text;
 mod wording;
 
+pub use redact::redact;
 pub use text::printable;

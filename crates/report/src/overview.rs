@@ -9,12 +9,12 @@ use crate::wording::{self, Row};
 /// With more memories than this, each kind is shown by its fullest.
 const MOST_MEMORIES: usize = 6;
 /// A memory that never held this much, and has no finding, is not worth a line.
-const NEGLIGIBLE: Bytes = MIB;
+pub const NEGLIGIBLE: Bytes = MIB;
 /// As many names as fit a line or two.
 const MOST_PARTS: usize = 6;
 const MOST_MODULES: usize = 4;
 
-fn peak(memory: &MemoryReport) -> Bytes {
+pub fn peak(memory: &MemoryReport) -> Bytes {
     memory.peak.or(memory.peak_requested).or(memory.last).unwrap_or(0)
 }
 

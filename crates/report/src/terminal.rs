@@ -127,7 +127,7 @@ impl Page {
         if !with_excerpt && !finding.marks.is_empty() {
             return self.finding(&Finding { marks: Vec::new(), ..finding.clone() }, false);
         }
-        self.heading(BAD, wording::title(finding.cause), &finding.summary);
+        self.heading(BAD, wording::title(finding), &finding.summary);
         self.gap();
         self.holder(finding);
         self.rows(&wording::facts(finding));

@@ -21,6 +21,11 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Like [`printable`], but line ends and tabs stay, as a patch needs.
+pub fn printable_lines(text: &str) -> String {
+    text.lines().map(|line| line.split('\t').map(printable).collect::<Vec<_>>().join("\t") + "\n").collect()
+}
+
 /// Printable lines of at most `columns`. Words stay whole, so that a path can be copied,
 /// and a size stays with its unit.
 pub fn wrap(text: &str, columns: usize) -> Vec<String> {

@@ -36,13 +36,14 @@ impl Row {
 }
 
 /// The word that opens a finding.
-pub fn title(cause: Cause) -> &'static str {
-    match cause {
+pub fn title(finding: &Finding) -> &'static str {
+    match finding.cause {
+        Cause::Native if finding.bytes_per_step.is_none() => "native",
         Cause::Retained | Cause::Graph | Cause::View | Cause::Cycle | Cause::Native => "leak",
         Cause::TooBig => "too big",
         Cause::CrowdedOut => "crowded out",
         Cause::WorkerCopy | Cause::WorkerCuda => "workers",
-        Cause::Stale | Cause::Spike | Cause::Fragmentation | Cause::Unexplained => cause.name(),
+        Cause::Stale | Cause::Spike | Cause::Fragmentation | Cause::Unexplained => finding.cause.name(),
     }
 }
 
@@ -141,18 +142,23 @@ pub fn cure(finding: &Finding) -> Vec<Vec<Row>> {
     [fix, verified.collect(), no_help.collect()].into_iter().filter(|rows| !rows.is_empty()).collect()
 }
 
-/// The lines that a unified diff removes and adds, less the indentation that they share.
-fn changed_lines(patch: &str) -> Vec<Row> {
+/// The lines that a unified diff removes and adds, each after its sign.
+pub fn patch_changes(patch: &str) -> Vec<(&str, &str)> {
     let lines: Vec<&str> = patch.lines().collect();
     // A removed line may itself begin with `--`, so a header is known by the hunk that follows it.
     let header = |at: usize| {
         matches!(lines.get(at..at + 3), Some([old, new, hunk])
             if old.starts_with("--- ") && new.starts_with("+++ ") && hunk.starts_with("@@"))
     };
-    let changed: Vec<(&str, &str)> = (0..lines.len())
+    (0..lines.len())
         .filter(|&at| lines[at].starts_with(['-', '+']) && !header(at) && !header(at.saturating_sub(1)))
         .map(|at| lines[at].split_at(1))
-        .collect();
+        .collect()
+}
+
+/// A patch's changes, less the indentation that they share.
+fn changed_lines(patch: &str) -> Vec<Row> {
+    let changed = patch_changes(patch);
     let indent = shared_indent(changed.iter().map(|(_, line)| *line));
     let row = |(sign, line): (&str, &str)| Row {
         label: "",

@@ -1,0 +1,85 @@
+//! The traceback that leads to an error, as Python, IPython, Rich or pytest print it.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use whyoom_evidence::Frame;
+
+use super::lines::Line;
+use super::pattern;
+use crate::{frames, limits};
+
+/// A frame's heading is at most this many lines from the next, or from the message.
+const FRAME_LINES: usize = 16;
+/// A heading may have been wrapped over this many lines.
+const WRAPPED_LINES: usize = 4;
+
+static HEADINGS: LazyLock<[Regex; 6]> = LazyLock::new(|| {
+    [
+        r#"^File ?["“](?<file>[^"”]+)["”], ?line ?(?<line>[0-9]+), ?in ?(?<function>[\w<>.]+)"#,
+        r"^(?:File )?(?<file>\S.*\.py):(?<line>[0-9]+)[,:]? in (?:\w+\.)*(?<function>[\w<>]+)",
+        r"^(?:Cell|Input) (?<file>In ?\[[0-9]+\]),(?: line (?<line>[0-9]+))?(?:,? in (?:\w+\.)*(?<function>[\w<>]+))?",
+        r"^(?<file>\S+\.py|<ipython-input-[^>]+>) in (?<function>[\w<>]+)",
+        r"^File (?<file>\S+\.py):(?<line>[0-9]+)$",
+        r"^in (?<function>[\w<>]+):(?<line>[0-9]+)$(?<file>)",
+    ]
+    .map(pattern)
+});
+/// The running line, among those that IPython and Rich show around it.
+static ARROW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?:-+>|❱) *([0-9]+)[ │]*(.*)"));
+
+/// The frames before the message on the last of `lines`, outermost first.
+pub fn before(lines: &[Line]) -> Vec<(Frame, Option<String>)> {
+    let mut found = Vec::new();
+    let mut end = lines.len() - 1;
+    for index in (0..lines.len() - 1).rev() {
+        let began = lines[index].text.contains("Traceback (most recent call last)");
+        if began || end - index > FRAME_LINES || found.len() == limits::STACK_DEPTH {
+            break;
+        }
+        if let Some(frame) = frame(&lines[index..end]) {
+            found.push(frame);
+            end = index;
+        }
+    }
+    found.reverse();
+    found
+}
+
+/// The frame whose heading starts `lines`, with its source line.
+fn frame(lines: &[Line]) -> Option<(Frame, Option<String>)> {
+    let wrapped = if lines[0].text.starts_with("File") { WRAPPED_LINES } else { 1 };
+    let mut heading = String::new();
+    for (index, line) in lines.iter().enumerate().take(wrapped) {
+        heading += line.text;
+        let ends_the_name = |next: &Line| next.text.chars().all(|c| c.is_alphanumeric() || "_<>".contains(c));
+        if index + 1 < wrapped && index + 2 < lines.len() && ends_the_name(&lines[index + 1]) {
+            continue;
+        }
+        let Some((style, found)) =
+            HEADINGS.iter().enumerate().find_map(|(at, h)| Some((at, h.captures(&heading)?)))
+        else {
+            continue;
+        };
+        let part = |name| found.name(name).map(|part| part.as_str()).filter(|part| !part.is_empty());
+        let body = &lines[index + 1..];
+        let arrow = body.iter().find_map(|line| ARROW.captures(line.text));
+        let number = part("line").or(arrow.as_ref().and_then(|arrow| Some(arrow.get(1)?.as_str())))?;
+        let file = part("file").unwrap_or("<stdin>");
+        let frame = frames::frame(file, number.parse().ok()?, part("function").unwrap_or("<module>"));
+        let source = match arrow {
+            Some(arrow) => Some(arrow[2].to_owned()),
+            // Only a line that stands alone, but for its underline, is surely the whole source line.
+            None if style <= 1 && body.iter().skip(1).all(is_underline) => {
+                body.first().map(|l| l.text.to_owned())
+            }
+            None => None,
+        };
+        return Some((frame, source));
+    }
+    None
+}
+
+fn is_underline(line: &Line) -> bool {
+    line.text.chars().all(|letter| matches!(letter, '^' | '~'))
+}

@@ -1,0 +1,180 @@
+//! What each memory was made of: its peak, the card, the allocator's segments, and ranks side by side.
+
+use std::cmp::Reverse;
+
+use maud::{Markup, html};
+use whyoom_diagnose::{MemoryReport, Part, Report};
+use whyoom_evidence::units::{count, size};
+use whyoom_evidence::{Bytes, Segment};
+
+use crate::text::{printable, shorten};
+use crate::{overview, wording};
+
+/// The largest of each are shown, which keeps the page small and the lists readable.
+const MOST_BARS: usize = 16;
+const MOST_FRAMES: usize = 32;
+const FRAME_COLUMNS: usize = 160;
+const MOST_SEGMENTS: usize = 40;
+const MOST_TABLE_ROWS: usize = 1024;
+/// A segment is drawn this many units wide, and blocks nearer than one unit are drawn as one.
+const SEGMENT_UNITS: u32 = 200;
+
+pub fn sections(report: &Report) -> Markup {
+    html! {
+        (table(report))
+        @for (memory, _) in overview::memories(report) {
+            @let name = printable(&wording::memory_name(report, memory));
+            @if !memory.peak_parts.is_empty() || !memory.chart.peak_stacks.is_empty() {
+                section {
+                    h2 { "The peak of " (name) }
+                    div.columns { (bars("By category", &memory.peak_parts)) (bars("Activations by module", &memory.peak_modules)) }
+                    (stacks(&memory.chart.peak_stacks))
+                }
+            }
+            @if !memory.card_parts.is_empty() {
+                section { h2 { "The whole card: " (name) } (bars("As nvidia-smi counts it", &memory.card_parts)) }
+            }
+            @if memory.growth_parts.iter().any(|part| part.bytes != 0) {
+                section {
+                    h2 { "Growth of " (name) " since start-up" }
+                    ul { @for phrase in wording::growth(&memory.growth_parts) { li { (printable(&phrase)) } } }
+                }
+            }
+            @if !memory.chart.segments.is_empty() {
+                section { h2 { "The allocator's segments on " (name) } (segments(&memory.chart.segments)) }
+            }
+        }
+    }
+}
+
+fn width(bytes: Bytes, whole: Bytes) -> String {
+    format!("width:{:.1}%", 100.0 * bytes as f64 / whole.max(bytes).max(1) as f64)
+}
+
+fn table(report: &Report) -> Markup {
+    let mut memories: Vec<&MemoryReport> = report.memories.iter().collect();
+    memories.sort_by_key(|memory| !overview::is_troubled(report, memory));
+    memories.truncate(MOST_TABLE_ROWS);
+    memories.sort_by_key(|memory| (memory.name == "host", memory.name == "cpu", memory.rank));
+    let top = memories.iter().map(|memory| overview::peak(memory)).max().unwrap_or(0);
+    html! {
+        @if memories.len() > 1 {
+            section {
+                h2 { "Side by side" }
+                table {
+                    tr { th { "memory" } @for title in ["peak", "final", "reserved", "capacity"] { th.size { (title) } } td {} }
+                    @for memory in memories {
+                        tr.troubled[overview::is_troubled(report, memory)] {
+                            th { (printable(&wording::memory_name(report, memory))) }
+                            @let reserved = memory.peak_reserved.or(memory.final_reserved);
+                            @for bytes in [memory.peak.or(memory.peak_requested), memory.last, reserved, memory.capacity] {
+                                td.size { (bytes.map(size).unwrap_or_default()) }
+                            }
+                            td.track { div.bar style=(width(overview::peak(memory), top)) {} }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn bars(title: &str, parts: &[Part]) -> Markup {
+    let mut parts: Vec<&Part> = parts.iter().filter(|part| part.bytes > 0).collect();
+    parts.sort_by_key(|part| Reverse(part.bytes));
+    html! {
+        @if let Some(largest) = parts.first() {
+            table {
+                caption { (title) }
+                @for part in parts.iter().take(MOST_BARS) {
+                    tr {
+                        th { (printable(&part.name)) }
+                        td.size { (size(part.bytes)) }
+                        td.track { div.bar style=(width(part.bytes, largest.bytes)) {} }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn stacks(stacks: &[(Bytes, Vec<String>)]) -> Markup {
+    let top = stacks.iter().map(|(bytes, _)| *bytes).max().unwrap_or(0);
+    let shown = |frame: &String| shorten(&printable(frame), FRAME_COLUMNS);
+    html! {
+        @if !stacks.is_empty() {
+            table.stacks {
+                caption { "By stack" }
+                @for (bytes, frames) in stacks.iter().take(MOST_BARS) {
+                    tr {
+                        td {
+                            @match frames.first() {
+                                None => "no Python stack was recorded",
+                                Some(innermost) => details {
+                                    summary { code { (shown(innermost)) } }
+                                    pre { @for frame in frames.iter().take(MOST_FRAMES) { (shown(frame)) "\n" } }
+                                },
+                            }
+                        }
+                        td.size { (size(*bytes)) }
+                        td.track { div.bar style=(width(*bytes, top)) {} }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn segments(all: &[Segment]) -> Markup {
+    let free = |segment: &Segment| segment.size.saturating_sub(segment.used());
+    let mut split: Vec<&Segment> =
+        all.iter().filter(|segment| segment.used() > 0 && free(segment) > 0).collect();
+    let stranded = split.iter().fold(0, |sum: Bytes, segment| sum.saturating_add(free(segment)));
+    let summary = format!(
+        "{} is free inside {} that blocks keep from being returned.",
+        size(stranded),
+        count(split.len() as u64, "segment")
+    );
+    split.sort_by_key(|segment| Reverse(free(segment)));
+    split.truncate(MOST_SEGMENTS);
+    let top = split.iter().map(|segment| segment.size).max().unwrap_or(0);
+    html! {
+        p { (summary) " Those with most free come first; blocks in use are solid." }
+        table {
+            tr { th.size { "size" } th.size { "free" } td {} }
+            @for segment in split {
+                tr {
+                    td.size { (size(segment.size)) }
+                    td.size { (size(free(segment))) }
+                    td.track.wide {
+                        svg.segment style=(width(segment.size, top)) viewBox={ "0 0 " (SEGMENT_UNITS) " 1" }
+                            preserveAspectRatio="none" role="img" aria-label=(count(segment.blocks.len() as u64, "block")) {
+                            path d=(blocks(segment)) {}
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The outline of a segment's blocks. Even the smallest is a unit wide, since it pins the segment all the same.
+fn blocks(segment: &Segment) -> String {
+    let unit = |offset: Bytes| (offset as f64 / segment.size as f64 * f64::from(SEGMENT_UNITS)) as usize;
+    let mut used = [false; SEGMENT_UNITS as usize];
+    for block in &segment.blocks {
+        let last = block.offset.saturating_add(block.size.saturating_sub(1));
+        used.iter_mut()
+            .take(unit(last).saturating_add(1))
+            .skip(unit(block.offset))
+            .for_each(|used| *used = true);
+    }
+    let (mut outline, mut start) = (String::new(), 0);
+    for run in used.chunk_by(|a, b| a == b) {
+        if run[0] {
+            outline += &format!("M{start} 0h{0}v1h-{0}z", run.len());
+        }
+        start += run.len();
+    }
+    outline
+}

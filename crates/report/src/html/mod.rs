@@ -1,0 +1,136 @@
+//! The report as one page that needs no network. All its text is laid out and escaped here, so it reads
+//! without scripts; `timeline.js` only draws the charts, from numbers.
+
+mod memory;
+mod timeline;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use whyoom_diagnose::{Finding, Report};
+use whyoom_evidence::units::count;
+
+use crate::excerpt;
+use crate::text::printable;
+use crate::wording::{self, Kind, Row};
+
+/// Nothing may be fetched, whatever the page comes to hold.
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
+/// Source lines are cut at this width; the page scrolls what does not fit.
+const SOURCE_COLUMNS: usize = 240;
+
+pub fn render(report: &Report) -> String {
+    let (program, verdict) = (printable(&report.program), wording::verdict(report.verdict));
+    let notes: Vec<Row> = report.notes.iter().flat_map(wording::note).collect();
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                link rel="icon" href="data:,";
+                title { (program) ": " (verdict) " · whyoom" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                header {
+                    h1 { span.brand { "whyoom" } " " (program) " " span.verdict.(verdict) { (verdict) } }
+                    button #theme type="button" hidden { "Light or dark" }
+                    p { (prose(&report.summary)) }
+                    @if report.simulated { p.simulated { strong { "Simulated: " } (wording::SIMULATED) } }
+                }
+                main {
+                    @for each in &report.findings { (finding(each)) }
+                    @if let Some(oom) = &report.oom {
+                        section.finding { h2 { strong { "out of memory" } " " (prose(&wording::oom(oom, report))) } }
+                    }
+                    @if !notes.is_empty() { section aria-label="Notes" { (rows(&notes)) } }
+                    (timeline::section(report))
+                    (memory::sections(report))
+                    (loops(report))
+                }
+                script { (PreEscaped(include_str!("timeline.js"))) }
+            }
+        }
+    };
+    page.into_string()
+}
+
+/// A sentence, with what it has between backticks as code.
+fn prose(text: &str) -> Markup {
+    let text = printable(text);
+    if !text.matches('`').count().is_multiple_of(2) {
+        return html! { (text) };
+    }
+    html! {
+        @for (index, piece) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (piece) } } @else { (piece) }
+        }
+    }
+}
+
+fn rows(rows: &[Row]) -> Markup {
+    html! {
+        dl {
+            @for row in rows {
+                @if !row.label.is_empty() { dt { (row.label) } }
+                @match row.kind {
+                    Kind::Prose => dd { (prose(&row.text)) },
+                    Kind::Code => dd.code { (printable(&row.text)) },
+                    Kind::Removed => dd.code.removed { (printable(&row.text)) },
+                    Kind::Added => dd.code.added { (printable(&row.text)) },
+                }
+            }
+        }
+    }
+}
+
+fn finding(finding: &Finding) -> Markup {
+    let label = if finding.holder.is_some() { "" } else { "what" };
+    let facts: Vec<Row> = (finding.holder.iter().map(|holder| Row::code("held by", holder)))
+        .chain(finding.contents.iter().map(|contents| Row::prose(label, contents)))
+        .chain(wording::facts(finding))
+        .collect();
+    let cure: Vec<Row> = wording::cure(finding).into_iter().flatten().collect();
+    html! {
+        section.finding {
+            h2 { strong { (wording::title(finding)) } " " (prose(&finding.summary)) }
+            (rows(&facts))
+            @if !finding.marks.is_empty() {
+                pre.source tabindex="0" {
+                    @for line in excerpt::lines(&finding.marks, SOURCE_COLUMNS) {
+                        span.gutter { (line.gutter) }
+                        span.primary[line.primary == Some(true)].secondary[line.primary == Some(false)] { (line.text) }
+                        "\n"
+                    }
+                }
+            }
+            (rows(&cure))
+            @if let Some(patch) = &finding.patch {
+                details {
+                    summary { "The whole patch" }
+                    pre tabindex="0" { (crate::text::printable_lines(patch)) }
+                }
+            }
+        }
+    }
+}
+
+fn loops(report: &Report) -> Markup {
+    html! {
+        @if !report.loops.is_empty() {
+            section {
+                h2 { "What was counted as a step" }
+                ul {
+                    @for each in &report.loops {
+                        li {
+                            (printable(&each.kind)) " loop"
+                            @if let Some(at) = &each.at { " at " code { (printable(&wording::location(at))) } }
+                            ": " (count(each.steps, "step")) " in " (count(each.epochs.into(), "epoch"))
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
