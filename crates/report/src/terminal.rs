@@ -118,8 +118,8 @@ impl Page {
             };
             self.heading(style, wording::verdict(report.verdict), &report.summary);
         }
-        if let Some(oom) = &report.oom {
-            self.heading(BAD, "out of memory", &wording::oom(oom, report));
+        if let Some(oom) = wording::oom(report) {
+            self.heading(BAD, "out of memory", &oom);
         }
     }
 

@@ -1,8 +1,7 @@
 //! The phrases that every renderer shares.
 
 use whyoom_diagnose::{
-    Cause, Finding, GrowthPart, How, Location, MemoryReport, Note, NoteKind, Oom, Outcome, Part, Report,
-    Verdict,
+    Cause, Finding, GrowthPart, How, Location, MemoryReport, Note, NoteKind, Outcome, Part, Report, Verdict,
 };
 use whyoom_evidence::units::{count, number, size};
 
@@ -174,8 +173,9 @@ pub fn shared_indent<'a>(lines: impl Iterator<Item = &'a str>) -> usize {
     lines.filter(|line| !line.trim().is_empty()).map(indent).min().unwrap_or(0)
 }
 
-/// The failed allocation, in one sentence.
-pub fn oom(oom: &Oom, report: &Report) -> String {
+/// The failed allocation, in one sentence, if anything is known of it.
+pub fn oom(report: &Report) -> Option<String> {
+    let oom = report.oom.as_ref().filter(|oom| oom.requested.is_some() || oom.at.is_some())?;
     let mut text = oom.memory.clone();
     text.extend(oom.rank.map(|rank| format!(" of rank {rank}")));
     text += &oom.requested.map_or(" ran out".into(), |bytes| format!(" could not give {}", size(bytes)));
@@ -193,7 +193,7 @@ pub fn oom(oom: &Oom, report: &Report) -> String {
     if !figures.is_empty() {
         text += &format!(" ({})", figures.join(", "));
     }
-    text
+    Some(text)
 }
 
 /// A memory's peak and final level.

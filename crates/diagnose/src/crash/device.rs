@@ -177,7 +177,7 @@ impl Sums<'_> {
         }
         let advice = match backend {
             Backend::Mps => {
-                "Metal keeps a compiled graph for each shape: pad inputs to a few fixed shapes, and call `torch.mps.empty_cache()` between steps"
+                "if input shapes vary, a compiled graph is kept for each: pad inputs to a few fixed shapes, and call `torch.mps.empty_cache()` between steps"
             }
             _ => {
                 "look for another library on the device in this process, such as TensorFlow, JAX, ONNX Runtime or NCCL, and limit what it takes"

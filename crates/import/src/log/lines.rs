@@ -90,7 +90,7 @@ pub fn plain(text: &str) -> String {
 /// keeps the rank of the line before until a blank line or a new traceback.
 pub fn split<'a>(text: &'a str, mut each: impl FnMut(Line<'a>)) {
     let mut rank = None;
-    for (number, line) in (1..).zip(text.lines()) {
+    for (number, line) in (1..).zip(text.split(if text.contains('\n') { '\n' } else { '\r' })) {
         for piece in line.split('\r') {
             let (named, text) = undecorated(piece);
             let fresh = text.starts_with("Traceback") || (text.is_empty() && line.trim().is_empty());

@@ -17,7 +17,7 @@ const SIZE: &str = r"([0-9]+(?:\.[0-9]+)?(?:[kmgt]i?b|bytes))";
 /// Where one fits more than one of these, the first counts.
 const WORDINGS: [(&str, FailureKind); 14] = [
     (
-        r"cudaoutofmemory[.,:]?(?:triedtoallocate|allocationwaspreemptively)|allocationondevice[0-9]*wouldexceed",
+        r"cudaoutofmemory[.,:]?(?:triedtoallocate|allocationwaspreemptively)|(?:outofmemoryerror:)?allocationondevice[0-9]*wouldexceed",
         FailureKind::Allocator(Backend::Cuda),
     ),
     (r"hipoutofmemory\.?triedtoallocate", FailureKind::Allocator(Backend::Hip)),
@@ -26,7 +26,7 @@ const WORDINGS: [(&str, FailureKind); 14] = [
     // A paste that starts after the backend's name.
     (r"triedtoallocate[0-9.]+[a-z]+[.(]gpu[0-9]", FailureKind::Allocator(Backend::Cuda)),
     (
-        r"cuda(?:runtime)?error(?:\(2\)|=2)?:outofmemory|thcudacheckfail.{0,200}?:outofmemory|cudaoutofmemory|cuda_error_out_of_memory|cu(?:blas|dnn|solver|sparse)_status_alloc_failed|cufft_alloc_failed|cudafailure2?'outofmemory|\[cuda\]:outofmemory|outofmemoryerror:allocationondevice",
+        r"cuda(?:runtime)?error(?:\(2\))?:outofmemory|error=2:outofmemory|cudaoutofmemory|cuda_error_out_of_memory|cu(?:blas|dnn|solver|sparse)_status_alloc_failed|cufft_alloc_failed|cudafailure2?'outofmemory|\[cuda\]:outofmemory|outofmemoryerror:allocationondevice",
         FailureKind::Driver(Backend::Cuda),
     ),
     (

@@ -5,7 +5,7 @@ mod replay;
 mod stacks;
 mod steps;
 
-use whyoom_evidence::{Job, Origin, Process, Run, StackId, Stacks};
+use whyoom_evidence::{Job, Origin, Process, Run, Stacks};
 
 use crate::Error;
 use crate::pickle::Pickle;
@@ -34,7 +34,6 @@ pub fn read(name: &str, pickle: Pickle) -> Result<Run, Error> {
 
 /// A snapshot does not say where the program ran. The main script's folder serves to shorten paths.
 fn script_folder(stacks: &Stacks) -> String {
-    let roots = (1..).zip(&stacks.nodes).filter(|(_, (caller, _))| *caller == StackId(0));
-    let script = roots.filter_map(|(id, _)| stacks.user_frame(StackId(id))).next();
+    let script = stacks.frames.iter().find(|frame| frame.user);
     script.and_then(|frame| frame.file.rsplit_once(['/', '\\'])).map_or("", |(folder, _)| folder).to_owned()
 }

@@ -167,7 +167,7 @@ fn wordings_with_figures() {
     );
     assert_eq!(
         read(
-            "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated : 1.00 GiB\n\
+            "OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated : 1.00 GiB\n\
               Requested : 8.00 MiB\nDevice limit : 4.00 GiB\nFree (according to CUDA): 3.00 MiB\n\
               PyTorch limit (set by user-supplied memory fraction)\n : 17179869184.00 GiB"
         ),

@@ -41,8 +41,8 @@ pub fn render(report: &Report) -> String {
                 }
                 main {
                     @for each in &report.findings { (finding(each)) }
-                    @if let Some(oom) = &report.oom {
-                        section.finding { h2 { strong { "out of memory" } " " (prose(&wording::oom(oom, report))) } }
+                    @if let Some(oom) = wording::oom(report) {
+                        section.finding { h2 { strong { "out of memory" } " " (prose(&oom)) } }
                     }
                     @if !notes.is_empty() { section aria-label="Notes" { (rows(&notes)) } }
                     (timeline::section(report))
