@@ -2,6 +2,8 @@
 //! data between the other crates; it judges nothing itself. Each subcommand is a module.
 
 pub mod output;
+#[cfg(target_os = "linux")]
+pub mod rehearsal;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

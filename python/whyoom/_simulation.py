@@ -1,0 +1,192 @@
+"""The part of the simulated GPU that must know about tensors. The rest is `crates/simgpu`.
+
+Kernels compute nothing, so the operators that read a value, or take a shape from one, are replaced.
+"""
+
+import atexit
+import ctypes
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from whyoom import _stand_ins
+
+CANNOT_START = 125
+
+_simulator = ctypes.CDLL(None)
+_ReadCallback = ctypes.CFUNCTYPE(None)
+_value_lines: set[tuple[str, int]] = set()
+# Registrations last as long as the objects that made them.
+_registrations: list[object] = []
+torch: Any = None
+
+
+def after_torch_import() -> None:
+    global torch
+    # A subprocess can inherit the settings without the library.
+    if torch is not None or not hasattr(_simulator, "whyoom_note"):
+        return
+    torch = sys.modules["torch"]
+    _check_build()
+    _replace_operators()
+    _compile_nothing()
+    if torch.distributed.is_available():
+        _send_objects_through_the_host()
+    _registrations.append(callback := _ReadCallback(_note_value_line))
+    _simulator.whyoom_on_unknown_read(callback)
+    atexit.register(_finish)
+
+
+def _finish() -> None:
+    _simulator.whyoom_on_unknown_read(None)
+    if torch.cuda.is_initialized():
+        _simulator.whyoom_settle()
+
+
+def _note(kind: str, *fields: object) -> None:
+    _simulator.whyoom_note("\t".join(map(str, (kind, *fields))).encode(errors="replace"))
+
+
+def _check_build() -> None:
+    cuda = torch.version.cuda
+    if cuda and cuda.split(".")[0] in ("12", "13"):
+        return
+    build = f"built for CUDA {cuda}" if cuda else "a ROCm build" if torch.version.hip else "a CPU-only build"
+    _note(
+        "refusal",
+        f"torch {torch.__version__} here is {build}, and --simulate-gpu needs one for CUDA 12 or 13. "
+        "That runs without a GPU: install it with `pip install --force-reinstall torch`",
+    )
+    sys.stdout.flush()
+    os._exit(CANNOT_START)
+
+
+def _note_value_line() -> None:
+    frame: FrameType | None = sys._getframe()
+    while frame and _stand_ins.is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame and (line := (frame.f_code.co_filename, frame.f_lineno)) not in _value_lines:
+        _value_lines.add(line)
+        _note("value", frame.f_lineno, frame.f_code.co_name, frame.f_code.co_filename)
+
+
+def _item(tensor: Any) -> Any:
+    if _simulator.whyoom_knows(ctypes.c_size_t(tensor.data_ptr()), ctypes.c_size_t(tensor.element_size())):
+        return tensor.cpu().item()
+    _note_value_line()
+    reader = sys._getframe().f_back
+    if tensor.dtype == torch.bool:
+        return _stand_ins.truth(reader)
+    return _stand_ins.number(reader, whole=not (tensor.is_floating_point() or tensor.is_complex()))
+
+
+def _indices(like: Any, *shape: int) -> Any:
+    return like.new_empty(shape, dtype=torch.long)
+
+
+def _nonzero(tensor: Any, *, out: Any = None) -> Any:
+    _note_value_line()
+    if out is not None:
+        return out.resize_(tensor.numel(), tensor.dim())
+    return _indices(tensor, tensor.dim(), tensor.numel()).t()
+
+
+def _unique(tensor: Any, dim: int | None, sort: bool, inverse: bool, counts: bool) -> tuple[Any, Any, Any]:
+    _note_value_line()
+    source = tensor.reshape(-1) if dim is None else tensor
+    length = source.size(dim or 0)
+    # The real operators hold a sorted copy and its order while they make their results.
+    _sorted = (torch.empty_like(source), _indices(tensor, length if inverse else 0)) if sort else None
+    shape = list(source.shape)
+    shape[dim or 0] = distinct = _stand_ins.distinct(sys._getframe(), length)
+    inverse_shape = (0,) if not inverse else tensor.shape if dim is None else (length,)
+    return (
+        tensor.new_empty(shape),
+        _indices(tensor, *inverse_shape),
+        _indices(tensor, distinct if counts else 0),
+    )
+
+
+def _repeat_interleave(repeats: Any, *, output_size: int | None = None) -> Any:
+    if output_size is None:
+        _note_value_line()
+    return repeats.new_empty(repeats.numel() if output_size is None else output_size)
+
+
+def _pack_padded_sequence(padded: Any, lengths: Any, batch_first: bool) -> Any:
+    # Lengths that came back from the simulated GPU are all zero.
+    if lengths.is_cpu and not lengths.any():
+        lengths = torch.full_like(lengths, padded.size(1 if batch_first else 0))
+    return torch.ops.aten._pack_padded_sequence.default._op_dk(
+        torch.DispatchKey.CPU, padded, lengths, batch_first
+    )
+
+
+# The dispatcher leaves out arguments that have their default values.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "_local_scalar_dense": _item,
+    "nonzero": _nonzero,
+    "nonzero.out": _nonzero,
+    "_unique": lambda x, _=True, inverse=False: _unique(x, None, True, inverse, False)[:2],
+    "_unique2": lambda x, _=True, inverse=False, counts=False: _unique(x, None, True, inverse, counts),
+    "unique_dim": lambda x, dim, _=True, inverse=False, counts=False: _unique(x, dim, True, inverse, counts),
+    "unique_consecutive": lambda x, inverse=False, counts=False, dim=None: _unique(
+        x, dim, False, inverse, counts
+    ),
+    "unique_dim_consecutive": lambda x, dim, inverse=False, counts=False: _unique(
+        x, dim, False, inverse, counts
+    ),
+    "repeat_interleave.Tensor": _repeat_interleave,
+    "_pack_padded_sequence": _pack_padded_sequence,
+}
+
+
+def _replace_operators() -> None:
+    _simulator.whyoom_knows.restype = ctypes.c_bool
+    _registrations.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        for name, kernel in _OPERATORS.items():
+            library.impl(name, kernel, "CUDA")
+
+
+def _compile_nothing() -> None:
+    compile_model = torch.compile
+
+    @functools.wraps(compile_model)
+    def compile_eagerly(*arguments: Any, **options: Any) -> Any:
+        if not _stand_ins.is_library(sys._getframe(1).f_code.co_filename) or (
+            arguments and isinstance(arguments[0], torch.nn.Module)
+        ):
+            _note("remark", "torch.compile ran in eager mode; compiled code usually needs less memory")
+        if hasattr(torch.compiler, "set_stance"):
+            torch.compiler.set_stance("force_eager")
+        else:
+            options["disable"] = True
+        return compile_model(*arguments, **options)
+
+    torch.compile = compile_eagerly
+
+
+def _send_objects_through_the_host() -> None:
+    """NCCL moves nothing here, so its groups get Gloo too, which PyTorch then prefers for pickles."""
+    c10d = torch.distributed.distributed_c10d
+    make_group = c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_group_with_gloo(
+        size: int, rank: int, ranks: Any, backend: str, *rest: Any, **options: Any
+    ) -> Any:
+        if backend not in ("nccl", "cuda:nccl", "undefined"):
+            return make_group(size, rank, ranks, backend, *rest, **options)
+        _note("remark", "collectives moved nothing between ranks, and NCCL's own buffers are not counted")
+        group, store = make_group(size, rank, ranks, c10d.Backend("cpu:gloo,cuda:nccl"), *rest, **options)
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = (backend, store)
+        return group, store
+
+    c10d._new_process_group_helper = make_group_with_gloo

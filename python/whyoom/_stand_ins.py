@@ -1,0 +1,72 @@
+"""What a program is told when it reads one value that the simulated GPU never computed.
+
+The answer depends only on the code that asks, and is the one most likely to keep the program on its
+usual path. Frames' locals are never read: that would keep their tensors alive.
+"""
+
+import dis
+import functools
+import linecache
+import os
+import re
+from types import CodeType, FrameType
+
+# Safe to divide by and take the logarithm of, and neither a loss of zero nor a perfect score.
+FRACTION = 0.5
+# Safe to divide by, and to index with.
+WHOLE = 1
+
+_LIBRARY_FOLDERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
+
+
+@functools.cache
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+
+
+def number(reader: FrameType | None, whole: bool) -> float:
+    code = reader.f_code if reader else None
+    # GradScaler reads a count of overflows, and skips the optimizer's step unless it is zero.
+    if code and code.co_filename.endswith("grad_scaler.py") and code.co_name != "get_scale":
+        return 0
+    return WHOLE if whole else FRACTION
+
+
+def distinct(frame: FrameType | None, length: int) -> int:
+    """How many of `length` values differ: all, except where torchmetrics checks that labels are few."""
+    while frame and is_library(frame.f_code.co_filename):
+        if "torchmetrics" in frame.f_code.co_filename and frame.f_code.co_name.endswith("_validation"):
+            return min(length, 1)
+        frame = frame.f_back
+    return length
+
+
+def truth(reader: FrameType | None) -> bool:
+    return reader is None or _truth_at(reader.f_code, reader.f_lasti, reader.f_lineno)
+
+
+@functools.lru_cache(maxsize=1024)
+def _truth_at(code: CodeType, offset: int, line: int) -> bool:
+    """False, as for `isnan(loss)` or `done`, unless that would fail a check."""
+    instructions = list(dis.get_instructions(code))
+    ahead = [instruction for instruction in instructions if instruction.offset > offset]
+    current = instructions[len(instructions) - len(ahead) - 1]
+    text = linecache.getline(code.co_filename, line)
+    # Any other call is an operator that checks its arguments, or a comparison such as `allclose`.
+    if "CALL" in current.opname and not re.search(r"\.item\(|\b(bool|int|float|any)\(", text):
+        return True
+    jump = next(
+        (step for step in [current, *ahead[:2]] if re.search("JUMP.*IF_(TRUE|FALSE)", step.opname)), None
+    )
+    if jump:
+        taken = [step for step in instructions if step.offset >= jump.argval]
+        passed = [step for step in instructions if step.offset > jump.offset]
+        if_true, if_false = (taken, passed) if "TRUE" in jump.opname else (passed, taken)
+        if _raises(if_true) != _raises(if_false):
+            return _raises(if_false)
+    return "isfinite" in text
+
+
+def _raises(branch: list[dis.Instruction]) -> bool:
+    ends = (step.opname for step in branch if re.search("JUMP|RETURN|RAISE|FOR_ITER", step.opname))
+    return next(ends, "") == "RAISE_VARARGS"
