@@ -1,6 +1,7 @@
 //! The `whyoom` command. This crate parses arguments, starts and supervises programs, and moves
 //! data between the other crates; it judges nothing itself. Each subcommand is a module.
 
+mod check;
 pub mod output;
 #[cfg(target_os = "linux")]
 pub mod rehearsal;
@@ -28,12 +29,17 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Find memory mistakes in source code, without running it
+    Check(check::Options),
+}
 
 /// Runs the command line `arguments`, program name included, and returns the exit status.
 pub fn main(arguments: Vec<OsString>, _installation: &Installation) -> u8 {
     match Arguments::try_parse_from(arguments) {
-        Ok(arguments) => match arguments.command {},
+        Ok(arguments) => match arguments.command {
+            Command::Check(options) => check::run(&options),
+        },
         Err(error) => {
             let _ = error.print();
             error.exit_code() as u8

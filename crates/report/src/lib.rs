@@ -3,7 +3,7 @@
 //! each renderer sees to it that they stay text.
 
 pub mod compare;
-mod excerpt;
+pub mod excerpt;
 pub mod html;
 pub mod json;
 pub mod markdown;

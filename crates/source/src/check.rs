@@ -6,9 +6,9 @@ use crate::edit::{Fix, apply_edits};
 use crate::rules::Rule;
 use crate::syntax::{Code, Unreadable};
 
-/// A fix can uncover another mistake, or have to wait for one that it overlaps. No real file needs
-/// more rounds than this.
-const MAX_FIX_ROUNDS: usize = 10;
+/// A fix can uncover another mistake, or have to wait for one that it overlaps; those that add an
+/// import all overlap. No real file needs more rounds than this.
+const MAX_FIX_ROUNDS: usize = 50;
 
 /// One mistake in a text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,18 +65,13 @@ impl Checker<'_> {
         Ok(diagnostics)
     }
 
-    /// Applies the fixes that `wanted` accepts until none is left. Returns the new text and how many
-    /// were applied.
-    pub fn fix(
-        &self,
-        text: &str,
-        wanted: impl Fn(&str, &Fix) -> bool,
-    ) -> Result<(String, usize), Unreadable> {
+    /// Applies the safe fixes, or all, until none is left. Returns the new text and how many were applied.
+    pub fn fix(&self, text: &str, unsafe_too: bool) -> Result<(String, usize), Unreadable> {
         let (mut text, mut applied) = (text.to_string(), 0);
         for _ in 0..MAX_FIX_ROUNDS {
             let mut chosen: Vec<Fix> = Vec::new();
             for fix in self.check(&text)?.into_iter().filter_map(|diagnostic| diagnostic.fix) {
-                if wanted(&text, &fix) && chosen.iter().all(|other| !other.touches(&fix)) {
+                if (fix.safe || unsafe_too) && chosen.iter().all(|other| !other.touches(&fix)) {
                     chosen.push(fix);
                 }
             }

@@ -37,7 +37,7 @@ impl Fix {
 }
 
 /// `text` after the edits. One that repeats or overlaps an earlier one is left out.
-pub fn apply_edits(text: &str, edits: &[Edit]) -> String {
+pub(crate) fn apply_edits(text: &str, edits: &[Edit]) -> String {
     let mut sorted: Vec<&Edit> = Vec::new();
     for edit in edits {
         if !sorted.contains(&edit) {
@@ -56,11 +56,18 @@ pub fn apply_edits(text: &str, edits: &[Edit]) -> String {
 }
 
 /// The unified diff between two versions of the file at `path`, as `git apply` takes it.
-pub fn unified_diff(path: &str, before: &str, after: &str) -> String {
+pub(crate) fn unified_diff(path: &str, before: &str, after: &str) -> String {
+    String::from_utf8_lossy(&diff_bytes(path, before.as_bytes(), after.as_bytes())).into_owned()
+}
+
+/// The unified diff between two versions of a file in any encoding.
+pub fn diff_bytes(path: &str, before: &[u8], after: &[u8]) -> Vec<u8> {
     let mut options = diffy::DiffOptions::new();
     options.set_original_filename(format!("a/{path}")).set_modified_filename(format!("b/{path}"));
-    let patch = options.create_patch(before, after);
-    diffy::PatchFormatter::new().suppress_blank_empty(false).fmt_patch(&patch).to_string()
+    let (patch, mut diff) = (options.create_patch_bytes(before, after), Vec::new());
+    // Writing to a vector cannot fail.
+    let _ = diffy::PatchFormatter::new().suppress_blank_empty(false).write_patch_into(&patch, &mut diff);
+    diff
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,15 +1,20 @@
-//! Reads Python source without running it. [`Checker`] finds memory mistakes by static rules;
+//! Reads Python source without running it. [`Document`] finds memory mistakes by static rules;
 //! [`culprit`] finds the line behind a holder that a run has measured. Both rest on one analysis
 //! and write their patches with the same edits. There is no I/O here.
 
 mod analysis;
 mod check;
 pub mod culprit;
+mod document;
 mod edit;
+mod encoding;
+mod notebook;
 mod rules;
 mod syntax;
 
 pub use check::{Checker, Diagnostic};
-pub use edit::{Edit, Fix, PatchError, apply_edits, apply_patch, unified_diff};
+pub use document::{Document, DocumentError, Mistake, Position, Review};
+pub use edit::{Edit, Fix, PatchError, apply_patch, diff_bytes};
+pub use encoding::EncodingError;
 pub use rules::Rule;
 pub use syntax::{MAX_FILE_BYTES, MAX_NESTING, Unreadable};

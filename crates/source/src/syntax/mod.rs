@@ -30,6 +30,15 @@ pub enum Unreadable {
     TooLarge,
 }
 
+impl Unreadable {
+    pub(crate) fn offset(&self) -> Option<usize> {
+        match self {
+            Unreadable::Syntax { offset, .. } | Unreadable::TooDeep { offset } => Some(*offset),
+            Unreadable::TooLarge => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Module,

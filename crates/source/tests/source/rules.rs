@@ -15,7 +15,7 @@ fn each_example_shows_its_rule_and_its_patch_cures_it() {
     let mut wrong = Vec::new();
     for &rule in Rule::ALL {
         let (bad, good) = rule.examples();
-        let (patched, _) = CHECKER.fix(bad, |_, _| true).unwrap();
+        let (patched, _) = CHECKER.fix(bad, true).unwrap();
         let found = [bad, good, &patched].map(rules_found);
         if found != [vec![rule.id()], vec![], vec![]] {
             wrong.push((rule, found));
@@ -52,7 +52,7 @@ fn cases_are_flagged_on_an_expected_line_and_not_once_patched() {
         let line_at = |offset: usize| text.lines().nth(text[..offset].matches('\n').count()).unwrap().trim();
         let found = CHECKER.check(&text).unwrap();
         assert!(found.iter().any(|diagnostic| expected.contains(line_at(diagnostic.span.start))), "{name}");
-        let (patched, _) = CHECKER.fix(&text, |_, _| true).unwrap();
+        let (patched, _) = CHECKER.fix(&text, true).unwrap();
         assert_eq!(rules_found(&patched), [""; 0], "{name}");
     }
 }
