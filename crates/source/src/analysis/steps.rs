@@ -15,6 +15,9 @@ pub(super) const EVALUATION_HOOKS: &[&str] = &[
     "on_predict_batch_end",
 ];
 
+/// A loop of no more turns than this is a demonstration or a measurement, and cannot leak much.
+const SHORT_LOOP: u64 = 20;
+
 impl Code {
     /// The loops over batches, and the hooks that a framework calls for each batch.
     pub fn step_loops(&self) -> Vec<Node<'_>> {
@@ -74,6 +77,25 @@ impl<'a> Node<'a> {
         switches.drain(..last_train.map_or(0, |at| at + 1));
         switches.retain(|call| call.arguments().next().is_none() && call.always_runs_before(self));
         switches
+    }
+
+    /// Whether this loop is seen to have only a few turns.
+    pub fn is_short_loop(self) -> bool {
+        let is_small = |count: Node| {
+            count
+                .identities()
+                .iter()
+                .any(|node| node.text().parse().is_ok_and(|count: u64| count <= SHORT_LOOP))
+        };
+        let is_short = |source: &Node| match source.kind() {
+            Kind::List | Kind::Tuple => source.children().next().is_some(),
+            _ => {
+                source.is_call(&["range"])
+                    && source.positional(1).or(source.positional(0)).is_some_and(is_small)
+            }
+        };
+        let sources = self.value().filter(|_| self.is(Kind::For)).map(Node::identities).unwrap_or_default();
+        sources.iter().any(is_short) && self.loops().all(Node::is_short_loop)
     }
 
     /// Whether this loop goes over batches, rather than over layers, time or the like.

@@ -46,11 +46,29 @@ impl Code {
 }
 
 impl<'a> Node<'a> {
+    /// Whether this class is an `nn.Module`. A base class from another file cannot be seen, but `forward` tells.
     pub fn is_module_class(self) -> bool {
-        self.inherits(|base| {
+        let is_known = |base: &str| {
             base.starts_with("torch.nn.")
                 || base.ends_with("LightningModule")
                 || base.ends_with("PreTrainedModel")
+        };
+        let has_forward = || self.family().iter().any(|class| class.method("forward").is_some());
+        self.inherits(is_known)
+            || self.uses_torch()
+                && self.inherits(|base| base.contains('.') && !base.starts_with("abc."))
+                && has_forward()
+                && !self.is_autograd_function()
+    }
+
+    /// Whether this node's file imports PyTorch, or a framework on top of it.
+    pub fn uses_torch(self) -> bool {
+        let module = self.module();
+        let is_torch = |name: &str| {
+            name.starts_with("torch") || name.contains("lightning") || name.starts_with("transformers")
+        };
+        module.holds("uses torch", || {
+            module.walk().filter(|node| node.is(Kind::Import)).filter_map(Node::imported).any(is_torch)
         })
     }
 

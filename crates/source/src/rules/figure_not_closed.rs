@@ -8,12 +8,13 @@ pub(super) const PAGE: Page = Page {
     why: "pyplot keeps every figure that it has made until `close` is called, with its canvas and the arrays it \
           shows. `savefig`, `clf` and `del` do not release it.",
     spared: "Files that call `plt.close`, figures that are shown, numbered or given to TensorBoard's \
-             `add_figure`, and loops over a literal list.",
+             `add_figure`, loops of at most 20 turns, and files that do not import PyTorch.",
     patch: "Closes the figure after its last use. Unsafe: a notebook no longer displays it.",
     bad: r#"
 import matplotlib.pyplot as plt
+import torch
 
-def save(images):
+def save(images: torch.Tensor):
     for number, image in enumerate(images):
         figure, axes = plt.subplots()
         axes.imshow(image)
@@ -21,8 +22,9 @@ def save(images):
 "#,
     good: r#"
 import matplotlib.pyplot as plt
+import torch
 
-def save(images):
+def save(images: torch.Tensor):
     for number, image in enumerate(images):
         figure, axes = plt.subplots()
         axes.imshow(image)
@@ -39,7 +41,7 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     figures.retain(|call| {
         let long = |cycle: Node| !cycle.value().is_some_and(|source| matches!(source.kind(), Kind::List | Kind::Tuple));
         let in_hook = |node: Node| node.function().is_some_and(|def| def.is_batch_hook() || def.name().ends_with("_epoch_end"));
-        call.call_chain().into_iter().any(|node| node.loops().any(long) || in_hook(node))
+        call.uses_torch() && call.call_chain().into_iter().any(|node| node.loops().any(long) || in_hook(node))
             && !code.calls(&["close", "show", "add_figure"]).iter().any(released)
     });
     figures.into_iter().map(finding).collect()

@@ -29,14 +29,11 @@ def train(model, loader):
 "#,
 };
 
-/// A loop this short is there to be profiled.
-const SHORT_LOOP: u64 = 20;
+
 
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let is_long = |cycle: &Node| {
-        let count = cycle.value().filter(|source| source.is_call(&["range"])).and_then(|range| range.arguments().last());
-        let short = count.and_then(|count| count.text().parse::<u64>().ok()).is_some_and(|count| count <= SHORT_LOOP);
-        !short && !cycle.walk().any(|node| node.is(Kind::Jump) && node.text() == "break")
+!cycle.is_short_loop() && !cycle.walk().any(|node| node.is(Kind::Jump) && node.text() == "break")
     };
     let mut calls = profilers(code);
     calls.retain(|call| call.keyword("enabled").is_none() && covered_loops(*call).iter().any(is_long));

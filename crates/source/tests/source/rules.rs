@@ -67,3 +67,35 @@ fn healthy_cases_are_not_flagged() {
         assert_eq!(rules_found(&case(&name, "good.py")), [""; 0], "{name}");
     }
 }
+
+#[test]
+fn a_comment_suppresses_its_rules() {
+    let with = |comment: &str| {
+        rules_found(&Rule::GraphKept.examples().0.replace("+= loss", &format!("+= loss{comment}")))
+    };
+    for comment in ["  # whyoom: ignore", " # why: so  # whyoom:ignore[slice-kept, graph-kept]"] {
+        assert_eq!(with(comment), [""; 0]);
+    }
+    for comment in ["  # whyoom: ignore[slice-kept]", " # whyoom: ignored", "; print('# whyoom: ignore')"] {
+        assert_eq!(with(comment), ["graph-kept"]);
+    }
+}
+
+#[test]
+fn the_pages_in_the_docs_are_current() {
+    let folder = repository().join("docs/rules");
+    let row = |rule: &Rule| format!("| [{0}]({0}.md) | {1} |\n", rule.id(), rule.summary());
+    let index = format!(
+        "# Rules of `whyoom check`\n\nThese pages are generated from `crates/source/src/rules`.\n\n| rule | mistake |\n|---|---|\n{}",
+        Rule::ALL.iter().map(row).collect::<String>()
+    );
+    let pages = Rule::ALL.iter().map(|rule| (rule.id(), rule.explanation())).chain([("README", index)]);
+    for (name, page) in pages {
+        let path = folder.join(format!("{name}.md"));
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(&path, &page).unwrap();
+        }
+        assert_eq!(std::fs::read_to_string(path).unwrap_or_default(), page, "run with UPDATE_DOCS=1");
+    }
+    assert_eq!(std::fs::read_dir(folder).unwrap().count(), Rule::ALL.len() + 1, "a page has no rule");
+}
