@@ -39,7 +39,7 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut figures = figures(code);
     let released = |call: &Node| call.name() == "add_figure" || call.comes_from(PYPLOT);
     figures.retain(|call| {
-        let long = |cycle: Node| !cycle.value().is_some_and(|source| matches!(source.kind(), Kind::List | Kind::Tuple));
+        let long = |cycle: Node| !cycle.is_short_loop();
         let in_hook = |node: Node| node.function().is_some_and(|def| def.is_batch_hook() || def.name().ends_with("_epoch_end"));
         call.uses_torch() && call.call_chain().into_iter().any(|node| node.loops().any(long) || in_hook(node))
             && !code.calls(&["close", "show", "add_figure"]).iter().any(released)

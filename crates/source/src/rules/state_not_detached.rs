@@ -42,7 +42,7 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
         let handled = |other: Node| other.is_written() || other.statement().walk().any(|node| node.name().contains("detach") || node.name() == "data");
         let inside = store.value.targets().iter().flat_map(|def| def.reach()).any(|def| def.text().contains("detach"));
         let per_batch = !state.is(Kind::Name) || state.owner().contains(cycle) && state.bindings().iter().any(|bound| !cycle.contains(*bound));
-        if per_batch && !inside && !uses.any(handled) && !store.site.gradients_are_off() && !state.feedback().is_empty() {
+        if per_batch && !cycle.is_short_loop() && !inside && !uses.any(handled) && !store.site.gradients_are_off() && !state.feedback().is_empty() {
             found.push(finding(state, is_pair(state)));
         }
     }
