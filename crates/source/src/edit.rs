@@ -218,8 +218,16 @@ impl Node<'_> {
             return None;
         }
         let first =
-            imports().find(|import| import.imported().is_some_and(|name| !name.starts_with("__future__")))?;
-        Some((module.into(), vec![first.statement().preceded_by(&format!("import {module}"))?]))
+            imports().find(|import| import.imported().is_some_and(|name| !name.starts_with("__future__")));
+        let is_preamble = |statement: &Node| {
+            statement.text().starts_with("from __future__")
+                || statement.value().is_some_and(|value| statement.is(Kind::Effect) && value.is(Kind::Text))
+        };
+        let first = first
+            .map(Node::statement)
+            .filter(|first| *first < self)
+            .or_else(|| top.all(Role::Body).find(|statement| !is_preamble(statement)))?;
+        Some((module.into(), vec![first.preceded_by(&format!("import {module}"))?]))
     }
 
     /// A variable name that this file does not use yet.

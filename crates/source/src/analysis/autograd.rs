@@ -118,7 +118,11 @@ impl<'a> Node<'a> {
         }
         let for_good = |call: &Node<'a>| {
             let plain = call.under(Kind::Effect, Role::Value).is_some() || call.passed_to().is_some();
-            let in_force = call.scope() != self.scope() || call.precedes(self);
+            let scope = call.scope();
+            let sets_up = !scope.is(Kind::Def)
+                || matches!(scope.name(), "main" | "__init__")
+                || !scope.callers().is_empty();
+            let in_force = if scope == self.scope() { call.precedes(self) } else { sets_up };
             plain && in_force && call.is_gradient_switch()
         };
         self.code.calls(&["set_grad_enabled", "no_grad", "inference_mode"]).iter().any(for_good)
@@ -171,12 +175,15 @@ impl<'a> Node<'a> {
     /// Whether this variable is sent `.backward()`, which shows that it has a graph.
     fn is_backpropagated(self) -> bool {
         let starts = |read: Node<'a>| {
+            let trained_on =
+                read.under(Kind::Return, Role::Value).is_some() && read.scope().name() == "training_step";
             let call =
                 read.method_call().or(read.passed_to().filter(|call| call.positional(0) == Some(read)));
-            call.is_some_and(|call| {
-                call.is_backward()
-                    || call.name() == "scale" && call.method_call().is_some_and(Node::is_backward)
-            })
+            trained_on && read.name().contains("loss")
+                || call.is_some_and(|call| {
+                    call.is_backward()
+                        || call.name() == "scale" && call.method_call().is_some_and(Node::is_backward)
+                })
         };
         self.is(Kind::Name)
             && self.reads().into_iter().any(|read| starts(read) && read.reaching().contains(&self))
@@ -296,9 +303,16 @@ impl<'a> Node<'a> {
 
     /// Whether what is in this variable or container leaves the code in sight with its history.
     pub fn escapes(self) -> bool {
-        self.history_goes_to(|node| {
-            matches!(node.kind(), Kind::Return | Kind::Yield)
-                && node.function().is_some_and(|def| def.callers().is_empty())
+        let may_train = |call: Node<'a>| {
+            let imported = call.receiver().is_none() && call.dotted().is_some_and(|name| name.contains('.'));
+            let suggestive = ["backward", "optimi", "step", "train", "learn"]
+                .iter()
+                .any(|word| call.name().contains(word));
+            (imported || suggestive) && !call.comes_from(&["torch", "numpy"]) && call.targets().is_empty()
+        };
+        self.history_goes_to(|node| match node.kind() {
+            Kind::Return | Kind::Yield => node.function().is_some_and(|def| def.callers().is_empty()),
+            _ => node.is(Kind::Call) && may_train(node),
         })
     }
 

@@ -103,7 +103,27 @@ impl<'a> Node<'a> {
                 Kind::Param => node.child(Role::Annotation)?.definition(),
                 _ => None,
             };
-            self.identities().into_iter().filter_map(class_of).filter(|node| node.is(Kind::Class)).collect()
+            let identities = self.identities();
+            let containers =
+                identities.iter().filter(|node| node.is(Kind::Subscript)).filter_map(|item| item.value());
+            let items = containers.flat_map(Node::identities).flat_map(|container| match container.kind() {
+                Kind::Dict | Kind::List | Kind::Tuple | Kind::Comprehension => {
+                    container.walk().filter(|node| node.role() == Role::Value).filter_map(class_of).collect()
+                }
+                Kind::Call if container.name() == "defaultdict" => {
+                    Vec::from_iter(container.positional(0).and_then(Node::definition))
+                }
+                _ => Vec::new(),
+            });
+            let mut classes: Vec<_> = identities
+                .iter()
+                .copied()
+                .filter_map(class_of)
+                .chain(items)
+                .filter(|node| node.is(Kind::Class))
+                .collect();
+            classes.dedup();
+            classes
         })
     }
 

@@ -8,7 +8,7 @@ use crate::syntax::{Code, Kind, Node, Role};
 const MODULE_METHODS: &[&str] =
     &["parameters", "named_parameters", "eval", "train", "load_state_dict", "register_forward_hook"];
 /// Methods whose result shares its storage with the tensor or array, at least on the CPU.
-const SHARES_STORAGE: &[&str] = &[
+pub(crate) const SHARES_STORAGE: &[&str] = &[
     "detach",
     "numpy",
     "cpu",

@@ -1,10 +1,12 @@
 //! Autograd history that piles up: which variable carries it from step to step, and where to cut.
 
+use std::cmp::Reverse;
+
 use whyoom_evidence::HolderPath;
 
 use super::Question;
 use super::holder::{Holder, Hop};
-use super::retained::{best_match, native_container};
+use super::native;
 use super::storing::{Match, Run, narrowed};
 use crate::analysis::places::Step;
 use crate::analysis::stores::{How, Store};
@@ -13,21 +15,27 @@ use crate::rules::graph_kept::{self, detached};
 use crate::rules::{Finding, Rule, backward_create_graph, state_not_detached};
 use crate::syntax::{Kind, Node, Role};
 
+/// What it is worth, on the scale of a match's score, that the source shows the value to have a graph.
+const SEEN_TO_CARRY: u32 = 5;
+
 pub(super) fn culprit<'a, 'q>(
     run: &Run<'a>,
     question: &Question<'q>,
 ) -> Option<(Finding<'a>, Option<&'q HolderPath>)> {
     let holder = Holder::new(question.holder, question.types, question.counts);
-    if let Some(finding) = native_container(run, question, &holder) {
+    if let Some(finding) = native::culprit(run, question, &holder) {
         return Some((finding, None));
     }
     let rivals = question.rivals.iter().map(|rival| (Holder::new(rival, &[], &[]), Some(rival)));
     let mut carriers = Vec::new();
     for (holder, rival) in [(holder.clone(), None)].into_iter().chain(rivals) {
         let matches = run.matches(&holder).into_iter().chain(in_place_updates(run, &holder));
-        let best = matches
-            .filter(|found| carries(found, &holder))
-            .min_by_key(|found| (!found.store.value.carries_graph(), std::cmp::Reverse(found.score)));
+        let best = matches.filter(|found| carries(found, &holder)).min_by_key(|found| {
+            (
+                found.indirect,
+                Reverse(found.score + u32::from(found.store.value.carries_graph()) * SEEN_TO_CARRY),
+            )
+        });
         carriers.extend(best.map(|found| (found, holder, rival)));
     }
     // A state that feeds the loss is the cause even if a total of the losses shares its graph.
@@ -42,8 +50,7 @@ pub(super) fn culprit<'a, 'q>(
             .into_iter()
             .find_map(|rule| rule.find(run.code).into_iter().next())
     };
-    let collected =
-        || best_match(run, &holder).filter(|found| found.score == 0).map(|found| advise(&found, &holder));
+    let collected = || run.sole_collector(&holder).map(|found| advise(&found, &holder));
     Some((pass.map(backward_create_graph::finding).or_else(by_rule).or_else(collected)?, None))
 }
 
@@ -60,7 +67,7 @@ fn in_place_updates<'a, 'q>(run: &Run<'a>, holder: &Holder<'q>) -> Vec<Match<'a,
             .max()
             .filter(|score| *score > 0)?;
         let store = Store { site, how: How::Set, place, step: None, value };
-        Some(Match { store, rest: Vec::new(), indirect: false, score: agreement + run.evidence(site, value) })
+        Some(Match { score: agreement + run.evidence(site, value), ..Match::new(store, false) })
     });
     updates.collect()
 }
@@ -90,8 +97,12 @@ fn is_state(store: &Store<'_>) -> bool {
     else {
         return false;
     };
-    let into_model =
-        |read: &Node| read.ancestors().take_while(|node| !node.is_statement()).any(Node::is_forward_pass);
+    let may_be_model = |call: Node| {
+        let called = call.callee().filter(|callee| callee.is(Kind::Name) || callee.is_own_attribute());
+        call.is_forward_pass()
+            || called.is_some_and(|callee| callee.dotted().is_none()) && call.targets().is_empty()
+    };
+    let into_model = |read: &Node| read.ancestors().take_while(|node| !node.is_statement()).any(may_be_model);
     let feedback = target.feedback();
     let unpacked = target.given().is_some_and(|from| !from.parts.is_empty());
     !feedback.is_empty() && (unpacked || feedback.iter().any(into_model) || needs_gradient_now(store))
@@ -122,9 +133,9 @@ fn advise<'a>(found: &Match<'a, '_>, holder: &Holder<'_>) -> Finding<'a> {
     }
     let how = if is_fed_back(store) { How::Set } else { store.how };
     let mut finding = graph_kept::finding(store.site, store.place, how, None);
-    if store.place.is(Kind::Comprehension) {
+    if store.place == store.site {
         finding.advice =
-            "detach each value that this list collects, or compute them under `torch.no_grad()`".into();
+            "detach each value that this collects, or compute them under `torch.no_grad()`".into();
     }
     if !found.indirect && store.place.outermost().reads().iter().any(|read| is_backpropagated(*read)) {
         finding.advice = format!(
@@ -176,7 +187,7 @@ fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
             value.all(Role::Value).map(detached).collect()
         }
         [] if store.how == How::Merge => each("[ITEM for v in WHOLE]")?,
-        [] => vec![detached(value)],
+        [] => graph_kept::cut(value),
         [Hop::Index(_)] => each("tuple(ITEM for v in WHOLE)")?,
         _ => return None,
     });

@@ -7,6 +7,7 @@ use super::holder::{Hop, hop, plain};
 use super::storing::{Run, statement_at};
 use crate::analysis::places::Step;
 use crate::analysis::stores::Store;
+use crate::analysis::torch::HOOK_REGISTRARS;
 use crate::edit::{Edit, Fix};
 use crate::rules::{Finding, backward_create_graph, exception_kept, output_on_ctx};
 use crate::syntax::{Kind, Node, Role};
@@ -28,6 +29,7 @@ pub(super) fn culprit<'a>(run: &Run<'a>, question: &Question<'_>) -> Option<Find
         .any(|hop| matches!(hop, Hop::Attribute("__traceback__") | Hop::Variable { function: Some(_), .. }));
     let caught = || caught_exception(run, &hops, defined).filter(|_| through_traceback);
     caught()
+        .or_else(|| own_hook(run, &hops))
         .or_else(|| recursive_function(run, plain(name), &hops, defined))
         .or_else(|| back_reference(run, plain(name), &hops))
 }
@@ -64,6 +66,21 @@ fn caught_exception<'a>(run: &Run<'a>, hops: &[Hop<'_>], defined: Option<Node<'a
     Some(finding)
 }
 
+/// A hook that refers to the module or tensor on which it is registered.
+fn own_hook<'a>(run: &Run<'a>, hops: &[Hop<'_>]) -> Option<Finding<'a>> {
+    hops.iter().find(|hop| hop.is_hook_table())?;
+    let hook = |call: Node<'a>| call.arguments().next();
+    let closes_loop = |call: &Node<'a>| {
+        let names =
+            |def: &Node| hops.iter().filter_map(|hop| hop.name()).any(|name| def.find(name).next().is_some());
+        hook(*call).is_some_and(|hook| captures_self(hook) || hook.functions().iter().any(names))
+    };
+    let call = run.code.calls(HOOK_REGISTRARS).into_iter().find(closes_loop)?;
+    let advice = "the hook refers to the object that holds it: remove it with its handle, or refer to the object through `weakref`";
+    let fix = hook(call).filter(|hook| captures_self(*hook)).and_then(weakened).map(Fix::unsure);
+    Some(Finding::of_run(call, "this hook closes the cycle", advice.into(), fix))
+}
+
 /// An inner function that refers to itself, or to another that refers to it.
 fn recursive_function<'a>(
     run: &Run<'a>,
@@ -88,16 +105,15 @@ fn recursive_function<'a>(
         .filter(uses)
         .last()
         .filter(|_| function.parent() == Some(outer) && function.reads().iter().all(is_called));
-    Some(Finding {
-        at: function,
-        message: String::new(),
-        label: "this function refers to itself, and to everything that it closes over",
-        advice: format!(
+    Some(Finding::of_run(
+        function,
+        "this function refers to itself, and to everything that it closes over",
+        format!(
             "`del {name}` after its last call, or move it out of `{}` and pass it what it needs",
             outer.name()
         ),
-        fix: last.and_then(|last| last.finished_with(&format!("del {name}"))).map(Fix::unsure),
-    })
+        last.and_then(|last| last.finished_with(&format!("del {name}"))).map(Fix::unsure),
+    ))
 }
 
 /// The attribute that points back: to a parent, an owner, or the object's own method.
@@ -138,13 +154,7 @@ fn back_reference<'a>(run: &Run<'a>, name: &str, hops: &[Hop<'_>]) -> Option<Fin
         ),
     };
     let fix = weakened(store.value).map(Fix::unsure);
-    Some(Finding {
-        at: store.site,
-        message: String::new(),
-        label: "this reference closes the cycle",
-        advice,
-        fix,
-    })
+    Some(Finding::of_run(store.site, "this reference closes the cycle", advice, fix))
 }
 
 /// Whether this is a bound method of `self`, or a function that closes over it.

@@ -12,6 +12,8 @@ const SAME_CLASS: u32 = 3;
 const SAME_NAME: u32 = 3;
 /// A variable here and an attribute there, or the like.
 const SIMILAR_NAME: u32 = 1;
+/// Fewer items than this may be one for each layer or each metric, rather than for each step.
+const MANY: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Hop<'q> {
@@ -26,6 +28,19 @@ pub(super) enum Hop<'q> {
     Item,
     /// A root without a name, or a reference inside a native object.
     Hidden,
+}
+
+impl<'q> Hop<'q> {
+    pub fn name(self) -> Option<&'q str> {
+        match self {
+            Hop::Variable { name, .. } | Hop::Attribute(name) | Hop::Key(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub fn is_hook_table(self) -> bool {
+        self.name().is_some_and(|name| name.starts_with('_') && name.ends_with("_hooks"))
+    }
 }
 
 /// One object on the way to the bytes.
@@ -84,6 +99,13 @@ impl<'q> Holder<'q> {
         widest.or_else(last_item).unwrap_or(self.stops.len() - 1)
     }
 
+    /// The first stop at which a container has many items.
+    pub fn first_many(&self) -> Option<usize> {
+        (1..self.stops.len()).find(|&at| {
+            self.stops[at].hop == Hop::Item && self.stops[at].count / self.stops[at - 1].count >= MANY
+        })
+    }
+
     /// The bindings of the root variable.
     pub fn root_bindings<'a>(&self, code: &'a Code) -> Vec<Node<'a>> {
         let Hop::Variable { name, function } = self.stops[0].hop else { return Vec::new() };
@@ -110,7 +132,25 @@ impl<'q> Holder<'q> {
             stops.extend(&self.stops[1..]);
             Holder { stops }
         });
-        [self.clone()].into_iter().chain(respelled).collect()
+        [self.clone()].into_iter().chain(respelled).chain(self.as_parameter(code)).collect()
+    }
+
+    /// A function's default value, spelled as the parameter that has it.
+    fn as_parameter(&self, code: &'q Code) -> Option<Holder<'q>> {
+        let at = self
+            .stops
+            .iter()
+            .position(|stop| matches!(stop.hop, Hop::Attribute("__defaults__" | "__kwdefaults__")))?;
+        let function = self.stops[..at].last()?.hop.name()?;
+        let parameters = code.named(Kind::Def, function).flat_map(|def| def.all(Role::Parameter));
+        let mut mutable = parameters.filter(|parameter| {
+            parameter
+                .value()
+                .is_some_and(|value| value.is_blank() && !matches!(value.kind(), Kind::Constant | Kind::Text))
+        });
+        let mut stops = self.stops.get(at + 1..)?.to_vec();
+        stops.first_mut()?.hop = Hop::Variable { name: mutable.next()?.name(), function: Some(function) };
+        Some(Holder { stops })
     }
 
     /// How well `path` agrees with this holder up to the stop `end`; 0 if not at all.

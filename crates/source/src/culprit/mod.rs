@@ -2,8 +2,11 @@
 //! memory and where the memory was allocated; the source says which statement put it there.
 
 mod carried;
+mod containers;
 mod cycle;
 mod holder;
+mod native;
+mod records;
 mod retained;
 mod stale;
 mod storing;
@@ -14,10 +17,11 @@ use std::ops::Range;
 
 use whyoom_evidence::{Frame, HolderPath};
 
-use self::storing::Run;
+use self::storing::{Run, statements};
 pub use crate::edit::{PatchError, apply_patch};
 use crate::edit::{apply_edits, unified_diff};
 pub use crate::rules::Rule;
+use crate::rules::eval_with_grad;
 use crate::rules::{
     Finding, autocast_around_loop, backward_create_graph, figure_not_closed, unscheduled_profiler,
 };
@@ -186,6 +190,7 @@ impl Program {
                     .into_iter()
                     .map(unscheduled_profiler::finding)
                     .collect(),
+                Rule::EvalWithGrad => Vec::from_iter(eval_with_grad::among(&statements(code, near))),
                 _ => found,
             };
             found.truncate(if found.len() == 1 { 1 } else { 0 });

@@ -3,6 +3,8 @@
 use super::Question;
 use super::holder::{Holder, Hop};
 use super::storing::Run;
+use crate::analysis::closure;
+use crate::analysis::torch::SHARES_STORAGE;
 use crate::edit::Fix;
 use crate::rules::{Finding, checkpoint_kept};
 use crate::syntax::{Kind, Node, Role};
@@ -46,56 +48,83 @@ fn kept_on_object<'a>(run: &Run<'a>, holder: &Holder<'_>) -> Option<Finding<'a>>
         .filter(|later| *later == statement || reads.iter().any(|read| later.contains(*read)))
         .last()?;
     let all_here = reads.iter().all(|read| statement.parent().is_some_and(|block| block.contains(*read)));
-    Some(Finding {
-        at: statement,
-        message: String::new(),
-        label: "loaded here, and never let go",
-        advice: format!("set {} to `None` once the state is restored", attribute.quoted()),
-        fix: last
-            .finished_with(&format!("{} = None", attribute.text()))
-            .filter(|_| all_here)
-            .map(Fix::unsure),
-    })
+    Some(Finding::of_run(
+        statement,
+        "loaded here, and never let go",
+        format!("set {} to `None` once the state is restored", attribute.quoted()),
+        last.finished_with(&format!("{} = None", attribute.text())).filter(|_| all_here).map(Fix::unsure),
+    ))
+}
+
+/// Whether no read of this variable sees what an earlier turn of the loop bound.
+fn is_dead_between_turns<'a>(variable: Node<'a>, cycle: Node<'a>) -> bool {
+    let writes: Vec<_> =
+        variable.bindings().into_iter().filter(|bound| bound.scope() == variable.scope()).collect();
+    let is_fresh = |read: &Node| {
+        read.scope() == variable.scope() && (!cycle.contains(*read) || read.reached_by(&writes).1.is_empty())
+    };
+    variable.reads().iter().all(is_fresh)
+}
+
+/// The variable of which this one is given a part or a view.
+fn shared_with(variable: Node<'_>) -> Option<&str> {
+    let whole = |node: &Node<'_>| match node.kind() {
+        Kind::Call => node.is_call(SHARES_STORAGE) || node.is_call(&["reshape", "flatten", "float"]),
+        kind => matches!(kind, Kind::Subscript | Kind::Attribute) && !node.ends_history(),
+    };
+    let chain = std::iter::successors(Some(variable.given()?.node), |node| {
+        node.receiver().or(node.value()).filter(|_| whole(node))
+    });
+    chain.last().filter(|base| base.is(Kind::Name)).map(Node::name)
 }
 
 /// A variable that each turn of a loop binds anew, without reading what the last turn left.
 fn last_steps_result(variable: Node<'_>) -> Option<Finding<'_>> {
-    let cycle = variable.loops().next()?;
-    let (name, statement) = (variable.name(), variable.statement());
-    let writes: Vec<_> =
-        variable.bindings().into_iter().filter(|bound| bound.scope() == variable.scope()).collect();
-    let reads = variable.reads();
-    let sees_last_turn =
-        |read: &Node| read.scope() != variable.scope() || !read.reached_by(&writes).1.is_empty();
-    if reads
-        .iter()
-        .filter(|read| cycle.contains(**read) || read.scope() != variable.scope())
-        .any(sees_last_turn)
-    {
-        return None;
+    let cycle = variable.loops().next().filter(|cycle| is_dead_between_turns(variable, *cycle))?;
+    let assigned =
+        |node: &Node| node.is(Kind::Name) && node.assignment().is_some_and(|site| site.is(Kind::Assign));
+    let bound: Vec<_> = cycle
+        .walk()
+        .filter(|node| {
+            assigned(node) && node.scope() == variable.scope() && is_dead_between_turns(*node, cycle)
+        })
+        .collect();
+    // The storage stays while any view of it is bound.
+    let mut sharers = closure(variable, |known| {
+        let shares = |other: &Node| {
+            shared_with(*other) == Some(known.name()) || shared_with(*known) == Some(other.name())
+        };
+        bound.iter().copied().filter(shares).collect()
+    });
+    sharers.sort();
+    let statement = sharers[0].statement();
+    let mut names: Vec<_> = Vec::new();
+    for name in sharers.iter().map(|sharer| sharer.name()) {
+        names.extend((!names.contains(&name)).then_some(name));
     }
-    let read_later = reads
-        .iter()
-        .any(|read| !cycle.contains(*read) && read.reaching().iter().any(|bound| cycle.contains(*bound)));
-    let last = cycle
-        .all(Role::Body)
-        .filter(|turn| turn.contains(variable) || reads.iter().any(|read| turn.contains(*read)))
-        .last()?;
-    // Where the value is wanted after the loop, or may be unbound, it goes just before its successor is made.
-    let plain = !read_later
-        && variable.always_runs_before(last)
-        && variable.conditions().all(|test| !cycle.contains(test));
-    let edit = if plain {
-        last.followed_by(&format!("del {name}"))
-    } else {
-        statement.preceded_by(&format!("{name} = None"))
+    let mentions: Vec<_> = sharers.iter().flat_map(|sharer| sharer.mentions()).collect();
+    let read_later = mentions.iter().any(|read| {
+        !read.is_written()
+            && !cycle.contains(*read)
+            && read.reaching().iter().any(|bound| cycle.contains(*bound))
+    });
+    let last =
+        cycle.all(Role::Body).filter(|turn| mentions.iter().any(|mention| turn.contains(*mention))).last()?;
+    let is_certain = |sharer: &Node| {
+        sharer.always_runs_before(last) && sharer.conditions().all(|test| !cycle.contains(test))
     };
-    let feeds_itself = statement.value()?.find(name).next().is_some();
-    Some(Finding {
-        at: statement,
-        message: String::new(),
-        label: "the last step's value is still bound while this one is made",
-        advice: format!("`del {name}` once the step has finished with it, or move the step into a function"),
-        fix: edit.filter(|_| plain || !feeds_itself).map(|edit| Fix::unsure(vec![edit])),
-    })
+    // Where the value is wanted after the loop, or may be unbound, it goes just before its successor is made.
+    let edit = if !read_later && sharers.iter().all(is_certain) {
+        last.followed_by(&format!("del {}", names.join(", ")))
+    } else {
+        let feeds_itself =
+            names.iter().any(|name| statement.value().is_some_and(|value| value.find(name).next().is_some()));
+        statement.preceded_by(&format!("{} = None", names.join(" = "))).filter(|_| !feeds_itself)
+    };
+    let advice = format!(
+        "`del {}` once the step has finished with it, or move the step into a function",
+        names.join(", ")
+    );
+    let label = "the last step's value is still bound while this one is made";
+    Some(Finding::of_run(statement, label, advice, edit.map(|edit| Fix::unsure(vec![edit]))))
 }

@@ -5,7 +5,7 @@ use whyoom_evidence::{Frame, HolderPath};
 
 use super::holder::{Holder, Hop, Stop};
 use crate::analysis::flow::Origin;
-use crate::analysis::places::Step;
+use crate::analysis::places::{Path, Step};
 use crate::analysis::stores::{How, Store};
 use crate::rules::graph_kept;
 use crate::syntax::{Code, Kind, Node, Role};
@@ -17,6 +17,7 @@ const IN_THE_STEP: u32 = 3;
 const REPEATED: u32 = 4;
 const WHERE_IT_GROWS: u32 = 2;
 const FITS_THE_REST: u32 = 2;
+const OUTERMOST_GROWTH: u32 = 8;
 /// The program's own statement is a better answer than a call into a library.
 const OWN_STORE: u32 = 6;
 /// Smaller stacks add noise rather than evidence.
@@ -38,6 +39,16 @@ pub(super) struct Match<'a, 'q> {
     /// Whether this is a call on a library's object, which does the storing itself.
     pub indirect: bool,
     pub score: u32,
+    /// The type of the object that is changed, if the run gave it.
+    pub container_type: &'q str,
+    /// Whether that object is itself one of many in a container.
+    pub in_record: bool,
+}
+
+impl<'a> Match<'a, '_> {
+    pub fn new(store: Store<'a>, indirect: bool) -> Self {
+        Match { store, rest: Vec::new(), indirect, score: 0, container_type: "", in_record: false }
+    }
 }
 
 pub(super) fn statement_at<'a>(code: &'a Code, file: &str, line: u32) -> Option<Node<'a>> {
@@ -48,17 +59,27 @@ pub(super) fn statement_at<'a>(code: &'a Code, file: &str, line: u32) -> Option<
         .rfind(|node| node.is_statement() && node.span().start < span.end && node.span().end > span.start)
 }
 
+/// The user's statements on a stack.
+pub(super) fn statements<'a>(code: &'a Code, stack: &[Frame]) -> Vec<Node<'a>> {
+    stack.iter().filter_map(|frame| statement_at(code, &frame.file, frame.line)).collect()
+}
+
 impl<'a> Run<'a> {
     pub fn new(code: &'a Code, allocations: &[Vec<Frame>], step_loop: &[Frame]) -> Run<'a> {
-        let statements = |stack: &[Frame]| {
-            stack.iter().filter_map(|frame| statement_at(code, &frame.file, frame.line)).collect::<Vec<_>>()
+        let own_loop = |statement: Node<'a>| {
+            let mut heading = statement.children().filter(|part| !part.is_statement()).flat_map(Node::walk);
+            let comprehension = heading.find(|node| {
+                matches!(node.kind(), Kind::Comprehension | Kind::Generator) && node.is_step_loop()
+            });
+            Some(statement).filter(|_| matches!(statement.kind(), Kind::For | Kind::While)).or(comprehension)
         };
-        let own_loop =
-            |statement: Node<'a>| matches!(statement.kind(), Kind::For | Kind::While).then_some(statement);
-        let step_loop = statements(step_loop)
-            .into_iter()
-            .find_map(|statement| own_loop(statement).or(statement.loops().next()));
-        let stacks = allocations.iter().map(|stack| statements(stack)).filter(|stack| !stack.is_empty());
+        let step_loop = statements(code, step_loop).into_iter().find_map(|statement| {
+            own_loop(statement)
+                .or(statement.loops().next())
+                .or(statement.function().filter(|def| def.is_batch_hook()))
+        });
+        let stacks =
+            allocations.iter().map(|stack| statements(code, stack)).filter(|stack| !stack.is_empty());
         Run { code, step_loop, allocating: stacks.take(STACKS_CONSIDERED).collect() }
     }
 
@@ -92,12 +113,16 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Whether the run or the source shows that steps run this statement.
+    fn is_stepped(&self, site: Node<'a>) -> bool {
+        let on_stack = site.function().is_some_and(|def| self.allocates_in(def) && def.name() != "__init__");
+        self.is_in_step(site) || on_stack && site.repeats()
+    }
+
     /// What speaks for a statement, whichever holder it stores at.
     pub fn evidence(&self, site: Node<'a>, value: Node<'a>) -> u32 {
-        let on_stack = site.function().is_some_and(|def| self.allocates_in(def) && def.name() != "__init__");
-        let in_step = on_stack || self.step_loop.is_some_and(|cycle| cycle.runs(site));
-        let repeats = site.repeats() || value.is(Kind::Comprehension);
-        self.provenance(value) + u32::from(in_step) * IN_THE_STEP + u32::from(repeats) * REPEATED
+        let repeats = if site.repeats() { REPEATED } else { u32::from(value.is(Kind::Comprehension)) };
+        self.provenance(value) + u32::from(self.is_stepped(site)) * IN_THE_STEP + repeats
     }
 
     /// The stores at any point of the holder's path, best first.
@@ -107,51 +132,73 @@ impl<'a> Run<'a> {
     {
         let spellings = holder.spellings(self.code);
         let own = self.code.stores().filter(|store| !store.value.is_blank() && !is_own_method(store.site));
-        let stores = own
-            .map(|store| (store, false))
-            .chain(self.code.nodes().filter_map(as_store).map(|store| (store, true)));
-        let mut found: Vec<_> = stores
-            .filter_map(|(store, indirect)| {
-                let paths = paths(&store);
-                let placings =
-                    spellings.iter().flat_map(|holder| (0..holder.stops.len()).map(move |at| (holder, at)));
-                let scored = placings.filter_map(|(holder, at)| {
-                    let agreement = paths
-                        .iter()
-                        .map(|path| holder.agreement(path, at))
-                        .max()
-                        .filter(|score| *score > 0)?;
-                    Some((
-                        agreement + placing(&store, indirect, holder, at)?,
-                        holder.stops[at + 1..].to_vec(),
-                    ))
-                });
-                let (score, rest) = scored.max_by_key(|(score, _)| *score)?;
-                Some(Match { score: score + self.evidence(store.site, store.value), store, rest, indirect })
-            })
-            .collect();
+        let handed = self.code.nodes().filter_map(as_store);
+        let stores = own.map(|store| (store, false)).chain(handed.map(|store| (store, true)));
+        let mut found: Vec<_> =
+            stores.filter_map(|(store, indirect)| self.place(store, indirect, &spellings)).collect();
         found.sort_by_key(|found| std::cmp::Reverse(found.score));
         found
     }
 
-    /// For a holder whose names say nothing: the one place that collects what was allocated.
-    pub fn sole_collector(&self) -> Option<Store<'a>> {
+    /// The stop that a store most likely makes.
+    fn place<'q>(&self, store: Store<'a>, indirect: bool, spellings: &[Holder<'q>]) -> Option<Match<'a, 'q>> {
+        let paths = paths(&store);
+        let placings =
+            spellings.iter().flat_map(|holder| (0..holder.stops.len()).map(move |at| (holder, at)));
+        let scored = placings.filter_map(|(holder, at)| {
+            let agreement =
+                paths.iter().map(|path| holder.agreement(path, at)).max().filter(|score| *score > 0)?;
+            Some((agreement + placing(&store, indirect, holder, at)?, holder, at))
+        });
+        let (score, holder, at) = scored.max_by_key(|(score, ..)| *score)?;
+        // What is put into a new object matters less than what keeps that object.
+        let keeps = !indirect && store.how != How::Set && holder.first_many() == Some(at);
+        let keeps = keeps && self.is_stepped(store.site) && !store.place.is_bounded();
+        Some(Match {
+            score: score + self.evidence(store.site, store.value) + u32::from(keeps) * OUTERMOST_GROWTH,
+            rest: holder.stops[at + 1..].to_vec(),
+            container_type: at.checked_sub(1).map_or("", |before| holder.stops[before].type_name),
+            in_record: holder.first_many().is_some_and(|many| many < at) && holder.stops[at].hop != Hop::Item,
+            ..Match::new(store, indirect)
+        })
+    }
+
+    /// For a holder whose names say nothing: the one place that collects what was allocated, or
+    /// else the one call that hands it to a library.
+    pub fn sole_collector<'q>(&self, holder: &Holder<'q>) -> Option<Match<'a, 'q>> {
         let collects =
             |store: &Store<'a>| store.how != How::Set && store.site.repeats() && !store.place.is_bounded();
-        let comprehensions = self
-            .code
-            .every(Kind::Comprehension)
-            .filter(|node| self.step_loop.is_none_or(|cycle| cycle.contains(*node)));
-        let filling = comprehensions.filter_map(|site| {
+        let is_filling = |node: &Node<'a>| {
+            let consumed = node.is(Kind::Generator)
+                && node.passed_to().is_some_and(|call| call.is_call(&["sum", "list", "tuple"]));
+            (consumed || node.is(Kind::Comprehension))
+                && self.step_loop.is_none_or(|cycle| cycle.contains(*node))
+        };
+        let filling = self.code.nodes().filter(is_filling).filter_map(|site| {
             Some(Store { site, how: How::Add, place: site, step: Some(Step::Item), value: site.value()? })
         });
-        let mut stores = self
+        let is_allocated = |value: Node<'a>| self.provenance(value) == MADE_BY_ALLOCATING_LINE;
+        let own: Vec<_> = self
             .code
             .stores()
             .filter(collects)
             .chain(filling)
-            .filter(|store| self.provenance(store.value) == MADE_BY_ALLOCATING_LINE);
-        stores.next().filter(|_| stores.next().is_none())
+            .filter(|store| is_allocated(store.value))
+            .collect();
+        let to_library = |call: &Node<'a>| {
+            let is_builtin =
+                call.receiver().is_none() && call.dotted().is_some_and(|name| !name.contains('.'));
+            call.is(Kind::Call)
+                && call.targets().is_empty()
+                && !is_builtin
+                && !call.comes_from(&["torch"])
+                && self.is_stepped(*call)
+        };
+        let calls = self.code.every(Kind::Effect).filter_map(Node::value).filter(to_library);
+        let handed = calls.filter(|call| call.arguments().any(is_allocated)).filter_map(as_store);
+        let (indirect, candidates) = if own.is_empty() { (true, handed.collect()) } else { (false, own) };
+        let [store] = <[Store; 1]>::try_from(candidates).ok()?;
+        Some(Match { rest: holder.stops[holder.grows_at() + 1..].to_vec(), ..Match::new(store, indirect) })
     }
 }
 
@@ -170,7 +217,7 @@ fn as_store(call: Node<'_>) -> Option<Store<'_>> {
     Some(Store { site: call, how: How::Add, place, step: None, value })
 }
 
-fn paths<'a>(store: &Store<'a>) -> Vec<crate::analysis::places::Path<'a>> {
+fn paths<'a>(store: &Store<'a>) -> Vec<Path<'a>> {
     let (object, step) = match store.step {
         None if store.site.is(Kind::Call) => (store.place, None),
         None => store.place.last_step().map_or((store.place, None), |(object, step)| (object, Some(step))),
@@ -191,6 +238,10 @@ fn placing(store: &Store<'_>, indirect: bool, holder: &Holder<'_>, at: usize) ->
     // A variable that a kept traceback or closure holds is bound as any other is.
     let in_traceback = holder.stops[..=at].iter().any(|stop| stop.hop == Hop::Attribute("__traceback__"));
     if in_traceback || at > grows_at && store.target().is_some_and(|target| target.is(Kind::Name)) {
+        return None;
+    }
+    let constructs = store.place.is_own_attribute() && store.site.scope().name() == "__init__";
+    if constructs && at > grows_at && holder.first_many().is_some() {
         return None;
     }
     let replaces_container = at < grows_at && store.how == How::Set;

@@ -41,7 +41,8 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     };
     let leaks = |&(_, block): &(Node, Node)| {
         let loops = block.walk().filter(|node| matches!(node.kind(), Kind::For | Kind::While));
-        let over_weights = |cycle: &Node| cycle.value().is_some_and(|source| source.text().contains("parameters"));
+        let over_weights =
+            |cycle: &Node| cycle.value().is_some_and(|source| source.text().contains("parameters"));
         loops.filter(|cycle| !over_weights(cycle)).any(|cycle| cycle.trains() && cycle.walk().any(makes_leaf))
     };
     caching_blocks(code).into_iter().filter(leaks).map(|(call, block)| finding(call, block)).collect()
@@ -52,12 +53,17 @@ pub(crate) fn caching_blocks(code: &Code) -> Vec<(Node<'_>, Node<'_>)> {
     let mut calls = code.calls_of(&["autocast"]);
     calls.retain(|call| {
         let off = |name| call.keyword(name).is_some_and(|value| value.text() != "True");
-        call.comes_from(&["torch"]) && !off("cache_enabled") && call.keyword("enabled").is_none_or(|n| n.text() != "False")
+        call.comes_from(&["torch"])
+            && !off("cache_enabled")
+            && call.keyword("enabled").is_none_or(|n| n.text() != "False")
     });
     let blocks = calls.into_iter().flat_map(|call| {
-        let stored = call.under(Kind::Assign, Role::Value).and_then(|assignment| assignment.child(Role::Target));
+        let stored =
+            call.under(Kind::Assign, Role::Value).and_then(|assignment| assignment.child(Role::Target));
         let uses = stored.map_or_else(|| vec![call], Node::reads);
-        let block = |used: Node<'_>| used.under(Kind::WithItem, Role::Value).is_some() || used.role() == Role::Decorator;
+        let block = |used: Node<'_>| {
+            used.under(Kind::WithItem, Role::Value).is_some() || used.role() == Role::Decorator
+        };
         uses.into_iter().filter(move |used| block(*used)).map(move |used| (call, used.statement()))
     });
     let cleared = code.calls(&["clear_autocast_cache"]);

@@ -48,9 +48,12 @@ pub(crate) fn passes(code: &Code) -> Vec<Node<'_>> {
 
 /// The reads of `x.grad` after the call, where `x` is a variable that was there before it.
 fn input_gradients(call: Node<'_>) -> Vec<Node<'_>> {
-    let is_input = |tensor: Node| tensor.is(Kind::Name) && tensor.reaching().iter().all(|bound| *bound < call);
+    let is_input =
+        |tensor: Node| tensor.is(Kind::Name) && tensor.reaching().iter().all(|bound| *bound < call);
     let later = call.scope().find("grad").filter(|node| node.is(Kind::Attribute) && call.precedes(*node));
-    later.filter(|grad| !grad.is_written() && grad.dotted().is_none() && grad.value().is_some_and(is_input)).collect()
+    later
+        .filter(|grad| !grad.is_written() && grad.dotted().is_none() && grad.value().is_some_and(is_input))
+        .collect()
 }
 
 pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
@@ -79,7 +82,9 @@ fn fix(call: Node<'_>) -> Option<Fix> {
     let (torch, mut edits) = call.importing("torch")?;
     let seed = call.argument(0, "gradient").map(|seed| format!(", {}", seed.text())).unwrap_or_default();
     let (output, inputs, flag) = (output.text(), inputs.join(", "), call.keyword("create_graph")?.text());
-    edits.push(call.replaced(format!("{targets} = {torch}.autograd.grad({output}, [{inputs}]{seed}, create_graph={flag})")));
+    edits.push(call.replaced(format!(
+        "{targets} = {torch}.autograd.grad({output}, [{inputs}]{seed}, create_graph={flag})"
+    )));
     edits.extend(reads.iter().filter_map(|grad| Some(grad.replaced(name(grad.value()?.name())))));
     Some(Fix::unsure(edits))
 }

@@ -36,7 +36,8 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found = caches(code);
     found.retain(|cache| {
         let method = cache.statement();
-        let bounded = cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(|size| size.text() != "None");
+        let bounded =
+            cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(|size| size.text() != "None");
         !bounded
             && method.is_bound_method()
             && !method.is_decorated(&["classmethod"])
@@ -48,7 +49,8 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 
 /// The decorators that are `functools` caches.
 pub(crate) fn caches(code: &Code) -> Vec<Node<'_>> {
-    let is_cache = |node: &Node| matches!(node.dotted().as_deref(), Some("functools.lru_cache" | "functools.cache"));
+    let is_cache =
+        |node: &Node| matches!(node.dotted().as_deref(), Some("functools.lru_cache" | "functools.cache"));
     code.nodes().filter(|node| node.role() == Role::Decorator).filter(is_cache).collect()
 }
 

@@ -32,20 +32,27 @@ def resume(model, loader):
 };
 
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
-    let on_gpu = |call: &Node| call.comes_from(&["torch"]) && call.argument(1, "map_location").is_some_and(Node::names_gpu);
+    let on_gpu = |call: &Node| {
+        call.comes_from(&["torch"]) && call.argument(1, "map_location").is_some_and(Node::names_gpu)
+    };
     let loads = code.calls(&["load"]).into_iter().filter(on_gpu);
     let targets = loads.filter_map(|call| call.under(Kind::Assign, Role::Value)?.child(Role::Target));
     let idles = |variable: &Node| {
         let Some(last) = last_use(*variable) else { return false };
         let copies = |call: &Node| call.keyword("assign").is_none();
         let restores = variable.scope().calls(&["load_state_dict"]);
-        let later = variable.scope().all(Role::Body).flat_map(Node::walk).filter(|node| node.is_statement() && last.precedes(*node));
+        let later = variable
+            .scope()
+            .all(Role::Body)
+            .flat_map(Node::walk)
+            .filter(|node| node.is_statement() && last.precedes(*node));
         let steps = code.step_loops();
         !restores.is_empty()
             && restores.iter().all(copies)
             && variable.bindings().iter().all(|other| other <= variable || other.excludes(*variable))
             && later.filter(|node| !node.is(Kind::Def) && !node.is(Kind::Class)).any(|node| {
-                steps.iter().any(|cycle| node.runs(*cycle)) || node.value().is_some_and(|call| call.is_call(&["fit"]))
+                steps.iter().any(|cycle| node.runs(*cycle))
+                    || node.value().is_some_and(|call| call.is_call(&["fit"]))
             })
     };
     targets.filter(|target| target.is(Kind::Name)).filter(idles).map(finding).collect()
@@ -53,17 +60,25 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 
 /// Whether this call reads a checkpoint.
 pub(crate) fn is_load(node: Node<'_>) -> bool {
-    node.is(Kind::Call) && matches!(node.true_name().as_str(), "load" | "load_file") && node.comes_from(&["torch", "safetensors"])
+    node.is(Kind::Call)
+        && matches!(node.true_name().as_str(), "load" | "load_file")
+        && node.comes_from(&["torch", "safetensors"])
 }
 
 /// The variable, and those that are given a part of it in order to restore from that.
 fn sharers(variable: Node<'_>) -> Vec<Node<'_>> {
     let restored = |part: &Node| {
-        part.is(Kind::Name) && part.reads().iter().any(|read| read.passed_to().is_some_and(|call| call.is_call(&["load_state_dict"])))
+        part.is(Kind::Name)
+            && part
+                .reads()
+                .iter()
+                .any(|read| read.passed_to().is_some_and(|call| call.is_call(&["load_state_dict"])))
     };
-    let statements = variable.reads().into_iter().map(Node::statement).filter(|statement| statement.is(Kind::Assign));
+    let statements =
+        variable.reads().into_iter().map(Node::statement).filter(|statement| statement.is(Kind::Assign));
     let parts = statements.filter_map(|statement| statement.child(Role::Target)).filter(restored);
-    let mut all: Vec<_> = [variable].into_iter().chain(parts.filter(|part| part.name() != variable.name())).collect();
+    let mut all: Vec<_> =
+        [variable].into_iter().chain(parts.filter(|part| part.name() != variable.name())).collect();
     all.dedup_by_key(|node| node.name());
     all
 }
@@ -78,7 +93,9 @@ fn last_use(variable: Node<'_>) -> Option<Node<'_>> {
     let outer_loop = last.loops().filter(|cycle| !cycle.contains(variable)).last();
     let mut statement = outer_loop.unwrap_or(last).statement();
     // Step out of conditions on the checkpoint's contents, so that it is deleted either way.
-    while let Some(outer) = statement.parent().filter(|outer| outer.is_statement() && variable.always_runs_before(*outer) && !outer.contains(variable)) {
+    while let Some(outer) = statement.parent().filter(|outer| {
+        outer.is_statement() && variable.always_runs_before(*outer) && !outer.contains(variable)
+    }) {
         statement = outer;
     }
     (!statement.is(Kind::Return)).then_some(statement)
@@ -90,14 +107,20 @@ pub(crate) fn finding(variable: Node<'_>) -> Finding<'_> {
         let bound = |part: &Node| *part == variable || part.always_runs_before(last) || *part == last;
         let names: Vec<_> = sharers(variable).into_iter().filter(bound).map(Node::name).collect();
         let certain = variable.always_runs_before(last) || last.is(Kind::Effect) || last.is(Kind::Assign);
-        let line = if certain { format!("del {}", names.join(", ")) } else { format!("{} = None", names.join(" = ")) };
+        let line = if certain {
+            format!("del {}", names.join(", "))
+        } else {
+            format!("{} = None", names.join(" = "))
+        };
         Some(Fix::safe(vec![last.followed_by(&line)?]))
     });
     Finding {
         at: variable.statement(),
         message: format!("`{name}` keeps a second copy of the weights on the GPU for the rest of the run"),
         label: "loaded here, and never let go",
-        advice: format!("`del {name}` once the state is restored; `map_location=\"cpu\"` also keeps it off the card"),
+        advice: format!(
+            "`del {name}` once the state is restored; `map_location=\"cpu\"` also keeps it off the card"
+        ),
         fix,
     }
 }

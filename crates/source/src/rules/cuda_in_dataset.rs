@@ -39,14 +39,25 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for loader in code.loaders().into_iter().filter(|loader| !settings(*loader).is_empty()) {
         let parts = loader.argument(0, "dataset").map(Node::ingredients).unwrap_or_default();
-        let classes = parts.into_iter().filter_map(|node| node.callee()?.definition()).filter(|node| node.is(Kind::Class));
-        let makers = classes.flat_map(|class| ["__getitem__", "__getitems__", "__iter__"].map(|name| class.method(name)));
-        for maker in makers.flatten().chain(loader.keyword("collate_fn").map(Node::functions).unwrap_or_default()) {
-            let moves: Vec<_> = maker.reach().into_iter().flat_map(Node::walk).filter(|node| gpu_of(*node).is_some()).collect();
+        let classes = parts
+            .into_iter()
+            .filter_map(|node| node.callee()?.definition())
+            .filter(|node| node.is(Kind::Class));
+        let makers = classes
+            .flat_map(|class| ["__getitem__", "__getitems__", "__iter__"].map(|name| class.method(name)));
+        for maker in
+            makers.flatten().chain(loader.keyword("collate_fn").map(Node::functions).unwrap_or_default())
+        {
+            let moves: Vec<_> = maker
+                .reach()
+                .into_iter()
+                .flat_map(Node::walk)
+                .filter(|node| gpu_of(*node).is_some())
+                .collect();
             if let Some(&at) = moves.first().filter(|&&at| found.iter().all(|earlier| earlier.at != at)) {
                 let here = loader.module() == at.module();
- let edits = move_in_loop(loader, maker, &moves).unwrap_or_else(|| settings(loader));
- let fix = here.then(|| Fix::unsure(edits));
+                let edits = move_in_loop(loader, maker, &moves).unwrap_or_else(|| settings(loader));
+                let fix = here.then(|| Fix::unsure(edits));
                 found.push(Finding {
                     at,
                     message: format!("this makes a CUDA tensor for the DataLoader of line {}, which has workers or pins memory", loader.line()),
@@ -62,7 +73,9 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 
 /// The edits that turn off a loader's workers and pinning; none if it has neither.
 fn settings(loader: Node<'_>) -> Vec<Edit> {
-    let on = |name, off: &str| loader.keyword(name).filter(|value| value.identities().iter().all(|n| n.text() != off));
+    let on = |name, off: &str| {
+        loader.keyword(name).filter(|value| value.identities().iter().all(|n| n.text() != off))
+    };
     let mut edits = Vec::from_iter(on("num_workers", "0").map(|value| value.replaced("0")));
     edits.extend(on("pin_memory", "False").map(|value| value.replaced("False")));
     if !edits.is_empty() {
@@ -86,9 +99,17 @@ fn gpu_of(call: Node<'_>) -> Option<Node<'_>> {
 fn move_in_loop<'a>(loader: Node<'a>, maker: Node<'a>, moves: &[Node<'a>]) -> Option<Vec<Edit>> {
     let [result] = maker.results(Kind::Return)[..] else { return None };
     let draws = |cycle: &Node<'a>| cycle.value().is_some_and(|source| source.ingredients().contains(&loader));
-    let loops: Vec<_> = loader.code.every(Kind::For).filter(|cycle| draws(cycle) && cycle.value().is_some_and(Node::is_loader)).collect();
+    let loops: Vec<_> = loader
+        .code
+        .every(Kind::For)
+        .filter(|cycle| draws(cycle) && cycle.value().is_some_and(Node::is_loader))
+        .collect();
     let elsewhere = |node: &Node| node.module() != loader.module();
-    if loops.is_empty() || loader.code.loaders().len() > 1 || loops.iter().chain(moves).any(elsewhere) || result.is(Kind::Dict) {
+    if loops.is_empty()
+        || loader.code.loaders().len() > 1
+        || loops.iter().chain(moves).any(elsewhere)
+        || result.is(Kind::Dict)
+    {
         return None;
     }
     let fields: Vec<_> = if result.is(Kind::Tuple) { result.children().collect() } else { vec![result] };
@@ -108,8 +129,13 @@ fn move_in_loop<'a>(loader: Node<'a>, maker: Node<'a>, moves: &[Node<'a>]) -> Op
         if variables.len() != fields.len() || variables.iter().any(|variable| !variable.is(Kind::Name)) {
             return None;
         }
-        let moved = variables.iter().zip(&fields).filter(|(_, field)| field.ingredients().iter().any(|n| moves.contains(n)));
-        let lines: Vec<_> = moved.map(|(variable, _)| format!("{0} = {0}.to(\"cuda\", non_blocking=True)", variable.name())).collect();
+        let moved = variables
+            .iter()
+            .zip(&fields)
+            .filter(|(_, field)| field.ingredients().iter().any(|n| moves.contains(n)));
+        let lines: Vec<_> = moved
+            .map(|(variable, _)| format!("{0} = {0}.to(\"cuda\", non_blocking=True)", variable.name()))
+            .collect();
         if lines.is_empty() {
             return None;
         }

@@ -26,7 +26,11 @@ def batches(dataset):
 };
 
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
-    cycles(code).into_iter().filter(|call| call.positional(0).is_some_and(Node::is_loader)).map(finding).collect()
+    cycles(code)
+        .into_iter()
+        .filter(|call| call.positional(0).is_some_and(Node::is_loader))
+        .map(finding)
+        .collect()
 }
 
 pub(crate) fn cycles(code: &Code) -> Vec<Node<'_>> {
@@ -61,7 +65,8 @@ fn fix(call: Node<'_>) -> Option<Fix> {
     }
     let (itertools, mut edits) = call.importing("itertools")?;
     let item = if source.find("batch").next().is_some() { call.fresh_name("item") } else { "batch".into() };
-    let source = if source.text().starts_with('(') || !matches!(source.kind(), Kind::Generator | Kind::Choice) {
+    let source = if source.text().starts_with('(') || !matches!(source.kind(), Kind::Generator | Kind::Choice)
+    {
         source.text().into()
     } else {
         format!("({})", source.text())

@@ -27,7 +27,9 @@ def train(model, loader):
 
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let every_step = |call: &Node| {
-        let Some(cycle) = call.loops().next().or(call.function().filter(|def| def.is_batch_hook())) else { return false };
+        let Some(cycle) = call.loops().next().or(call.function().filter(|def| def.is_batch_hook())) else {
+            return false;
+        };
         let mut between = call.ancestors().take_while(|node| *node != cycle);
         let steps = code.step_loops();
         !between.any(|node| matches!(node.kind(), Kind::If | Kind::Handler))
@@ -35,12 +37,14 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
             && !steps.iter().any(|inner| *inner != cycle && cycle.runs(*inner))
     };
     let calls = code.calls_of(&["empty_cache"]).into_iter().filter(|call| call.comes_from(&["torch"]));
-    let finding = |call: Node<'_>| Fix::safe(Vec::from_iter(call.under(Kind::Effect, Role::Value).map(Node::removed)));
+    let finding =
+        |call: Node<'_>| Fix::safe(Vec::from_iter(call.under(Kind::Effect, Role::Value).map(Node::removed)));
     calls
         .filter(every_step)
         .map(|call| Finding {
             at: call,
-            message: "`empty_cache()` on every step slows the loop, and frees nothing that a tensor holds".into(),
+            message: "`empty_cache()` on every step slows the loop, and frees nothing that a tensor holds"
+                .into(),
             label: "called on every step",
             advice: "remove it; if memory grows, `whyoom run` names what holds it".into(),
             fix: Some(finding(call)).filter(|fix| !fix.edits.is_empty()),

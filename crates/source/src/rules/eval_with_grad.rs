@@ -1,6 +1,6 @@
 use super::{Finding, Page};
 use crate::edit::Fix;
-use crate::syntax::{Code, Kind, Node};
+use crate::syntax::{Code, Kind, Node, Role};
 
 pub(super) const PAGE: Page = Page {
     id: "eval-with-grad",
@@ -39,20 +39,42 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for switch in code.calls(&["eval"]) {
         let Some(model) = switched_model(switch) else { continue };
-        let calls = model.mentions().into_iter().filter_map(|read| read.parent().filter(|call| call.callee() == Some(read)));
+        let calls = model
+            .mentions()
+            .into_iter()
+            .filter_map(|read| read.parent().filter(|call| call.callee() == Some(read)));
         let mut passes = calls.filter(|call| call.evaluation_switches().contains(&switch));
-        let Some(pass) = passes.find(|pass| is_wasteful(*pass, switch, model)) else { continue };
+        let Some(pass) = passes.find(|pass| is_wasteful(*pass, block(*pass, switch), model)) else {
+            continue;
+        };
         if found.iter().all(|other| other.at != pass) {
-            found.push(Finding {
-                at: pass,
-                message: format!("{} is in evaluation mode, but still saves its activations for a backward pass", model.quoted()),
-                label: "runs with gradients on",
-                advice: "evaluate under `torch.no_grad()`; `.eval()` alone does not turn autograd off".into(),
-                fix: fix(pass, switch, model),
-            });
+            found.push(finding(pass, block(pass, switch), model));
         }
     }
     found
+}
+
+/// A forward pass in one of these statements whose graph no backward pass uses, `.eval()` or not.
+pub(crate) fn among<'a>(statements: &[Node<'a>]) -> Option<Finding<'a>> {
+    let simple = statements.iter().filter(|statement| statement.child(Role::Body).is_none());
+    simple.flat_map(|statement| statement.walk()).filter(|node| node.is_forward_pass()).find_map(|pass| {
+        let block = pass.loops().take_while(|cycle| !cycle.trains()).last().unwrap_or(pass).statement();
+        let model = pass.callee()?;
+        is_wasteful(pass, block, model).then(|| finding(pass, block, model))
+    })
+}
+
+fn finding<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Finding<'a> {
+    Finding {
+        at: pass,
+        message: format!(
+            "{} is in evaluation mode, but still saves its activations for a backward pass",
+            model.quoted()
+        ),
+        label: "runs with gradients on",
+        advice: "evaluate under `torch.no_grad()`; `.eval()` alone does not turn autograd off".into(),
+        fix: fix(pass, block, model),
+    }
 }
 
 /// The variable of `model.eval()` or `model = Net().eval()`.
@@ -70,13 +92,18 @@ fn block<'a>(pass: Node<'a>, switch: Node<'a>) -> Node<'a> {
     pass.loops().filter(|cycle| !cycle.contains(switch)).last().unwrap_or(pass).statement()
 }
 
-fn is_wasteful<'a>(pass: Node<'a>, switch: Node<'a>, model: Node<'a>) -> bool {
-    let (block, code) = (block(pass, switch), pass.code);
+fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
+    let code = pass.code;
     let repeated = pass.loops().any(|cycle| block.contains(cycle));
     let differentiates = || {
-        let uses = pass.consequences(|node| !node.ends_history() || node.is_backward() || node.name() == "backward");
-        let wants = ["requires_grad", "requires_grad_", "grad", "grad_fn"].iter().any(|name| block.find(name).next().is_some());
-        wants || block.trains() || uses.iter().any(|node| node.is_backward() || node.is(Kind::Return) && !repeated)
+        let uses =
+            pass.consequences(|node| !node.ends_history() || node.is_backward() || node.name() == "backward");
+        let wants = ["requires_grad", "requires_grad_", "grad", "grad_fn"]
+            .iter()
+            .any(|name| block.find(name).next().is_some());
+        wants
+            || block.trains()
+            || uses.iter().any(|node| node.is_backward() || node.is(Kind::Return) && !repeated)
     };
     let in_training = pass.function().is_some_and(|def| def.name() == "forward" || def.is_batch_hook());
     (repeated || !code.calls(&["backward"]).is_empty())
@@ -86,15 +113,18 @@ fn is_wasteful<'a>(pass: Node<'a>, switch: Node<'a>, model: Node<'a>) -> bool {
         && !differentiates()
 }
 
-fn fix<'a>(pass: Node<'a>, switch: Node<'a>, model: Node<'a>) -> Option<Fix> {
-    let block = block(pass, switch);
+fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Option<Fix> {
     // A generator that is suspended inside the block would leave gradients off for its caller.
     if block.walk().any(|node| node.is(Kind::Yield)) {
         return None;
     }
     let (torch, mut edits) = pass.importing("torch")?;
     edits.extend(block.nested_in(&format!("with {torch}.no_grad():"))?);
-    let built_here = !model.classes().is_empty() || model.identities().iter().any(|node| node.is(Kind::Call) && node.comes_from(&["torch.nn"]));
-    let leaves = pass.consequences(|node| !node.ends_history()).iter().any(|node| node.is(Kind::Return) && node.scope() == pass.scope());
+    let built_here = !model.classes().is_empty()
+        || model.identities().iter().any(|node| node.is(Kind::Call) && node.comes_from(&["torch.nn"]));
+    let leaves = pass
+        .consequences(|node| !node.ends_history())
+        .iter()
+        .any(|node| node.is(Kind::Return) && node.scope() == pass.scope());
     Some(Fix { edits, safe: built_here && !leaves && pass.code.calls(&["grad"]).is_empty() })
 }

@@ -40,7 +40,10 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
         let (Some(cycle), Some(attempt)) = (handler.loops().next(), handler.parent()) else { continue };
         for store in handler.walk().flat_map(Node::stores).filter(|store| store.how == How::Add) {
             let Some(error) = exception_in(store.value) else { continue };
-            if store.outlives_turn_of(cycle) && !store.place.is_bounded() && attempt.walk().any(Node::is_forward_pass) {
+            if store.outlives_turn_of(cycle)
+                && !store.place.is_bounded()
+                && attempt.walk().any(Node::is_forward_pass)
+            {
                 found.push(finding(&store, error));
             }
         }
@@ -51,9 +54,18 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 /// The caught exception that this value is, or has among its items or arguments.
 pub(crate) fn exception_in(value: Node<'_>) -> Option<Node<'_>> {
     match value.kind() {
-        Kind::Name if value.identities().iter().any(|node| node.is(Kind::Handler) || node.is_call(&["exc_info"])) => Some(value),
+        Kind::Name
+            if value
+                .identities()
+                .iter()
+                .any(|node| node.is(Kind::Handler) || node.is_call(&["exc_info"])) =>
+        {
+            Some(value)
+        }
         Kind::Call if value.is_call(&["exc_info"]) => Some(value),
-        Kind::Call if value.name() == "dict" || value.name().starts_with(char::is_uppercase) => value.arguments().find_map(exception_in),
+        Kind::Call if value.name() == "dict" || value.name().starts_with(char::is_uppercase) => {
+            value.arguments().find_map(exception_in)
+        }
         Kind::Tuple | Kind::List | Kind::Dict | Kind::Pair => value.children().find_map(exception_in),
         _ => None,
     }
@@ -63,7 +75,9 @@ pub(crate) fn finding<'a>(store: &Store<'a>, error: Node<'a>) -> Finding<'a> {
     let inspects = |node: &Node| {
         let call = node.passed_to();
         node.parent().is_some_and(|parent| parent.is(Kind::Raise))
-            || call.is_some_and(|call| call.is_call(&["type", "isinstance", "repr"]) || call.comes_from(&["traceback"]))
+            || call.is_some_and(|call| {
+                call.is_call(&["type", "isinstance", "repr"]) || call.comes_from(&["traceback"])
+            })
             || node.is(Kind::Attribute) && matches!(node.name(), "args" | "__class__" | "__traceback__")
     };
     let reads = store.place.outermost().reads();

@@ -40,8 +40,11 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let released = |call: &Node| call.name() == "add_figure" || call.comes_from(PYPLOT);
     figures.retain(|call| {
         let long = |cycle: Node| !cycle.is_short_loop();
-        let in_hook = |node: Node| node.function().is_some_and(|def| def.is_batch_hook() || def.name().ends_with("_epoch_end"));
-        call.uses_torch() && call.call_chain().into_iter().any(|node| node.loops().any(long) || in_hook(node))
+        let in_hook = |node: Node| {
+            node.function().is_some_and(|def| def.is_batch_hook() || def.name().ends_with("_epoch_end"))
+        };
+        call.uses_torch()
+            && call.call_chain().into_iter().any(|node| node.loops().any(long) || in_hook(node))
             && !code.calls(&["close", "show", "add_figure"]).iter().any(released)
     });
     figures.into_iter().map(finding).collect()
@@ -50,7 +53,9 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 /// The calls that make a new figure each time.
 pub(crate) fn figures(code: &Code) -> Vec<Node<'_>> {
     let mut calls = code.calls(&["figure", "subplots", "subplot_mosaic"]);
-    let numbered = |call: &Node| call.keyword("num").is_some() || call.name() == "figure" && call.positional(0).is_some();
+    let numbered = |call: &Node| {
+        call.keyword("num").is_some() || call.name() == "figure" && call.positional(0).is_some()
+    };
     calls.retain(|call| call.comes_from(PYPLOT) && !numbered(call));
     calls
 }
@@ -67,12 +72,23 @@ pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
 
 fn fix(call: Node<'_>) -> Option<Fix> {
     let (pyplot, statement) = (call.receiver()?.text(), call.statement());
-    let variables: Vec<_> = statement.all(Role::Target).flat_map(Node::walk).filter(|node| node.is(Kind::Name) && node.is_written()).collect();
+    let variables: Vec<_> = statement
+        .all(Role::Target)
+        .flat_map(Node::walk)
+        .filter(|node| node.is(Kind::Name) && node.is_written())
+        .collect();
     let draws = |later: &Node| {
-        later.walk().any(|node| node.is(Kind::Name) && variables.iter().any(|v| v.name() == node.name()) || node.is(Kind::Call) && node.comes_from(PYPLOT))
+        later.walk().any(|node| {
+            node.is(Kind::Name) && variables.iter().any(|v| v.name() == node.name())
+                || node.is(Kind::Call) && node.comes_from(PYPLOT)
+        })
     };
     let last = statement.onwards().filter(|later| later.role() == statement.role()).filter(draws).last()?;
     let figure = variables.first().map(|variable| variable.name()).filter(|name| *name != "_");
     let close = format!("{pyplot}.close({})", figure.unwrap_or_default());
-    Some(Fix::unsure(vec![if last.is(Kind::Return) { last.preceded_by(&close) } else { last.followed_by(&close) }?]))
+    Some(Fix::unsure(vec![if last.is(Kind::Return) {
+        last.preceded_by(&close)
+    } else {
+        last.followed_by(&close)
+    }?]))
 }

@@ -47,11 +47,18 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
         let emptied = store.place.removals().into_iter().any(|removal| cycle.runs(removal));
         let limited = store.place.removals().is_empty() && store.place.is_bounded();
         let escapes = store.place.escapes();
-        let done_with = cycle.trains() && cycle.find("create_graph").next().is_none() || !cycle.evaluation_switches().is_empty();
-        if store.outlives_turn_of(cycle) && !emptied && !limited && !store.place.feeds_backward() && (!escapes || done_with) {
+        let done_with = cycle.trains() && cycle.find("create_graph").next().is_none()
+            || !cycle.evaluation_switches().is_empty();
+        if store.outlives_turn_of(cycle)
+            && !emptied
+            && !limited
+            && !store.place.feeds_backward()
+            && (!escapes || done_with)
+        {
             let tensors = values.iter().all(|value| is_tensor(*value));
-            let edits = values.iter().map(|value| detached(*value)).collect();
-            let fix = (tensors || store.how == How::Add).then_some(Fix { edits, safe: tensors && !escapes });
+            let edits = values.iter().flat_map(|value| cut(*value)).collect();
+            let fix =
+                (tensors || store.how != How::Merge).then_some(Fix { edits, safe: tensors && !escapes });
             found.push(finding(store.site, store.place, store.how, fix));
         }
     }
@@ -60,7 +67,9 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 
 /// The parts of a stored value that bring a graph into something that grows.
 fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
-    let computed = || store.value.is(Kind::Operation) || store.value.is(Kind::Call) && store.value.comes_from(&["torch"]);
+    let computed = || {
+        store.value.is(Kind::Operation) || store.value.is(Kind::Call) && store.value.comes_from(&["torch"])
+    };
     let mut values = match store.how {
         How::Add | How::Merge if store.site.is(Kind::Call) && !store.site.targets().is_empty() => Vec::new(),
         How::Add if !is_sum(store) => items(store.value),
@@ -77,7 +86,10 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
 /// Whether the new value is computed from the old one.
 fn is_sum(store: &Store<'_>) -> bool {
     store.target().is_some_and(|target| {
-        let same = |node: Node| node.text() == target.text() || node.is_call(&["get"]) && node.outermost().text() == target.outermost().text();
+        let same = |node: Node| {
+            node.text() == target.text()
+                || node.is_call(&["get"]) && node.outermost().text() == target.outermost().text()
+        };
         store.value.walk().any(same)
     })
 }
@@ -85,7 +97,9 @@ fn is_sum(store: &Store<'_>) -> bool {
 /// The items of a display, however deep; or else the value itself.
 pub(crate) fn items(value: Node<'_>) -> Vec<Node<'_>> {
     match value.kind() {
-        Kind::Tuple | Kind::List | Kind::Dict | Kind::Pair | Kind::Comprehension => value.all(Role::Value).flat_map(items).collect(),
+        Kind::Tuple | Kind::List | Kind::Dict | Kind::Pair | Kind::Comprehension => {
+            value.all(Role::Value).flat_map(items).collect()
+        }
         Kind::Call if value.name() == "dict" => value.arguments().flat_map(items).collect(),
         _ => vec![value],
     }
@@ -95,10 +109,37 @@ pub(crate) fn items(value: Node<'_>) -> Vec<Node<'_>> {
 pub(crate) fn is_tensor(value: Node<'_>) -> bool {
     let shows = |node: &Node| match node.kind() {
         Kind::Operation => true,
-        Kind::Call => node.comes_from(&["torch"]) || node.is_call(&["mean", "sum", "cpu", "softmax"]) || node.is_loss_function(),
-        _ => node.is_written() && node.reads().iter().any(|read| read.method_call().is_some_and(|call| call.is_call(&["backward", "item"]))),
+        Kind::Call => {
+            node.comes_from(&["torch"])
+                || node.is_call(&["mean", "sum", "cpu", "softmax"])
+                || node.is_loss_function()
+        }
+        _ => {
+            node.is_written()
+                && node
+                    .reads()
+                    .iter()
+                    .any(|read| read.method_call().is_some_and(|call| call.is_call(&["backward", "item"])))
+        }
     };
     value.identities().iter().any(shows)
+}
+
+/// Detaches a value; or, in a helper that is also given plain numbers, the arguments that have a graph.
+pub(crate) fn cut(value: Node<'_>) -> Vec<Edit> {
+    let Some(helper) = value.function() else { return vec![detached(value)] };
+    let reads = value.walk().filter(|node| node.is(Kind::Name)).flat_map(Node::identities);
+    let parameters: Vec<_> = reads.filter(|node| node.parent() == Some(helper) && !node.is_self()).collect();
+    let with_graph = |call: &Node<'_>| {
+        let arguments = parameters.iter().filter_map(|parameter| parameter.argument_in(*call));
+        arguments
+            .filter(|argument| argument.carries_graph() && argument.module() == value.module())
+            .map(detached)
+            .collect::<Vec<_>>()
+    };
+    let edits: Vec<_> = helper.callers().iter().map(with_graph).collect();
+    let mixed = edits.iter().any(Vec::is_empty) && !edits.iter().all(Vec::is_empty);
+    if mixed && helper.results(Kind::Return).is_empty() { edits.concat() } else { vec![detached(value)] }
 }
 
 pub(crate) fn detached(value: Node<'_>) -> Edit {
@@ -109,14 +150,34 @@ pub(crate) fn detached(value: Node<'_>) -> Edit {
 fn folded_into_buffers(code: &Code) -> Vec<Finding<'_>> {
     let mut found = Vec::new();
     for registration in code.calls(&["register_buffer"]) {
-        let (Some(class), Some(name)) = (registration.class(), registration.positional(0).filter(|n| n.is(Kind::Text))) else { continue };
+        let (Some(class), Some(name)) =
+            (registration.class(), registration.positional(0).filter(|n| n.is(Kind::Text)))
+        else {
+            continue;
+        };
         let learns = || !class.calls(&["Parameter"]).is_empty();
-        let is_input = |node: Node| node.is(Kind::Param) && !node.is_self() && node.parent().is_some_and(|def| def.name() == "forward") && learns();
+        let is_input = |node: Node| {
+            node.is(Kind::Param)
+                && !node.is_self()
+                && node.parent().is_some_and(|def| def.name() == "forward")
+                && learns()
+        };
         for buffer in class.find(name.name()).filter(|node| node.is_own_attribute()) {
             let Some((site, value)) = update_of(buffer) else { continue };
-            if found.iter().all(|other: &Finding| other.at != site) && !site.gradients_are_off() && value.carries_graph_given(is_input) {
-                let read_after = buffer.reads().iter().any(|read| site.scope().contains(*read) && site.precedes(*read) && !read.excludes(site));
-                found.push(finding(site, buffer, How::Set, Some(Fix { edits: vec![detached(value)], safe: !read_after })));
+            if found.iter().all(|other: &Finding| other.at != site)
+                && !site.gradients_are_off()
+                && value.carries_graph_given(is_input)
+            {
+                let read_after = buffer
+                    .reads()
+                    .iter()
+                    .any(|read| site.scope().contains(*read) && site.precedes(*read) && !read.excludes(site));
+                found.push(finding(
+                    site,
+                    buffer,
+                    How::Set,
+                    Some(Fix { edits: vec![detached(value)], safe: !read_after }),
+                ));
             }
         }
     }
@@ -127,9 +188,11 @@ fn folded_into_buffers(code: &Code) -> Vec<Finding<'_>> {
 pub(crate) fn update_of(tensor: Node<'_>) -> Option<(Node<'_>, Node<'_>)> {
     if tensor.is_written() {
         let (site, value) = (tensor.assignment()?, tensor.given()?.node);
-        return (site.is(Kind::AugAssign) || value.walk().any(|node| node.text() == tensor.text())).then_some((site, value));
+        return (site.is(Kind::AugAssign) || value.walk().any(|node| node.text() == tensor.text()))
+            .then_some((site, value));
     }
-    let mut chain = std::iter::successors(tensor.method_call(), |call| call.method_call()).take_while(|call| call.name().ends_with('_'));
+    let mut chain = std::iter::successors(tensor.method_call(), |call| call.method_call())
+        .take_while(|call| call.name().ends_with('_'));
     let call = chain.find(|call| call.is_call(IN_PLACE))?;
     Some((call, call.positional(0)?))
 }

@@ -34,13 +34,21 @@ def predict(model, loader):
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for (store, cycle) in code.stores_per_step() {
-        let Some(target) = store.target().filter(|_| addition(&store).is_some_and(is_output)) else { continue };
+        let Some(target) = store.target().filter(|_| addition(&store).is_some_and(is_output)) else {
+            continue;
+        };
         let is_used = |read: &Node| {
-            let tested = read.role() == Role::Test || read.parent().is_some_and(|parent| parent.is(Kind::Test));
+            let tested =
+                read.role() == Role::Test || read.parent().is_some_and(|parent| parent.is(Kind::Test));
             cycle.runs(*read) && !store.site.contains(*read) && !tested
         };
         let beside_earlier = found.last().is_some_and(|other| other.at.parent() == store.site.parent());
-        if !beside_earlier && store.outlives_turn_of(cycle) && !target.is_bounded() && !target.reads().iter().any(is_used) && !target.feeds_backward() {
+        if !beside_earlier
+            && store.outlives_turn_of(cycle)
+            && !target.is_bounded()
+            && !target.reads().iter().any(is_used)
+            && !target.feeds_backward()
+        {
             found.push(finding(&store));
         }
     }
@@ -57,7 +65,8 @@ fn is_output(value: Node<'_>) -> bool {
 /// What this store concatenates onto its target's old value, directly or through a helper.
 pub(crate) fn addition<'a>(store: &Store<'a>) -> Option<Node<'a>> {
     let target = store.target()?;
-    let mut branches = store.value.all(Role::Value).filter(|_| store.value.is(Kind::Choice)).chain([store.value]);
+    let mut branches =
+        store.value.all(Role::Value).filter(|_| store.value.is(Kind::Choice)).chain([store.value]);
     branches.find_map(|call| {
         let joins = |node: Node| node.identities().into_iter().any(Node::is_concatenation);
         let operands: Vec<_> = call.arguments().flat_map(super::graph_kept::items).collect();
@@ -69,8 +78,12 @@ pub(crate) fn addition<'a>(store: &Store<'a>) -> Option<Node<'a>> {
 pub(crate) fn finding<'a>(store: &Store<'a>) -> Finding<'a> {
     let (target, fix) = (store.place.quoted(), reduce_first(store));
     let advice = match fix {
-        Some(_) => format!("only the `argmax` of {target} is ever read: take it for each batch, before keeping the result"),
-        None => format!("reduce each batch to what is needed, collect those in a list and build {target} once, after the loop"),
+        Some(_) => format!(
+            "only the `argmax` of {target} is ever read: take it for each batch, before keeping the result"
+        ),
+        None => format!(
+            "reduce each batch to what is needed, collect those in a list and build {target} once, after the loop"
+        ),
     };
     Finding {
         at: store.site,
@@ -83,11 +96,15 @@ pub(crate) fn finding<'a>(store: &Store<'a>) -> Finding<'a> {
 
 fn reduce_first(store: &Store<'_>) -> Option<Fix> {
     let (added, target) = (addition(store)?, store.target()?);
-    let is_test = |read: &Node| read.parent().is_some_and(|parent| parent.is(Kind::Test) && parent.text().ends_with("None"));
-    let reads: Vec<_> = target.reads().into_iter().filter(|read| !store.site.contains(*read) && !is_test(read)).collect();
+    let is_test = |read: &Node| {
+        read.parent().is_some_and(|parent| parent.is(Kind::Test) && parent.text().ends_with("None"))
+    };
+    let reads: Vec<_> =
+        target.reads().into_iter().filter(|read| !store.site.contains(*read) && !is_test(read)).collect();
     let mut edits = Vec::new();
     for read in &reads {
-        let call = read.method_call().filter(|call| call.name() == "argmax" && call.module() == target.module())?;
+        let call =
+            read.method_call().filter(|call| call.name() == "argmax" && call.module() == target.module())?;
         let [dimension] = call.arguments().collect::<Vec<_>>()[..] else { return None };
         (dimension.text() == "-1").then(|| edits.push(call.replaced(read.text())))?;
     }

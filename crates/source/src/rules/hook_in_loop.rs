@@ -40,18 +40,32 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 pub(crate) fn piles_up(call: Node<'_>) -> bool {
     let statement = call.statement();
     let handle = statement.child(Role::Target).filter(|_| statement.value() == Some(call));
-    let dropped = call.parent().is_some_and(|parent| parent.is(Kind::Effect)) || handle.is_some_and(|n| n.is(Kind::Name) && n.reads().is_empty());
+    let dropped = call.parent().is_some_and(|parent| parent.is(Kind::Effect))
+        || handle.is_some_and(|n| n.is(Kind::Name) && n.reads().is_empty());
     let Some(owner) = call.receiver().filter(|_| dropped) else { return false };
-    let Some(cycle) = call.step_loop().or(call.function().filter(|def| def.name() == "forward")) else { return false };
-    let chooses_layer = |test: Node| test.walk().any(|node| node.is(Kind::Name) && node.name() == owner.path().base.name() && !node.is_self());
+    let Some(cycle) = call.step_loop().or(call.function().filter(|def| def.name() == "forward")) else {
+        return false;
+    };
+    let chooses_layer = |test: Node| {
+        test.walk()
+            .any(|node| node.is(Kind::Name) && node.name() == owner.path().base.name() && !node.is_self())
+    };
     let chain = call.call_chain();
-    let unconditional = chain.iter().flat_map(|node| node.conditions()).filter(|test| cycle.runs(*test)).all(chooses_layer);
+    let unconditional =
+        chain.iter().flat_map(|node| node.conditions()).filter(|test| cycle.runs(*test)).all(chooses_layer);
     let builds = |node: &Node| {
-        let constructs = node.name().starts_with(char::is_uppercase) || node.is_call(&["deepcopy", "from_pretrained", "create_model"]);
-        node.is(Kind::Call) && constructs && cycle.runs(*node)
+        let constructs = node.name().starts_with(char::is_uppercase)
+            || node.is_call(&["deepcopy", "from_pretrained", "create_model"]);
+        let assigned = node.under(Kind::Assign, Role::Value).is_some()
+            && node.callee().is_some_and(|callee| callee.is(Kind::Name))
+            && !node.is_call(&["getattr", "list", "dict", "next"]);
+        node.is(Kind::Call) && (constructs || assigned && node.targets().is_empty()) && cycle.runs(*node)
     };
     let cleared = call.code.nodes().any(|node| node.is(Kind::Attribute) && node.name().ends_with("_hooks"));
-    unconditional && !cleared && !owner.ingredients().iter().any(builds) && call.function().is_none_or(|def| def.name() != "__init__")
+    unconditional
+        && !cleared
+        && !owner.ingredients().iter().any(builds)
+        && call.function().is_none_or(|def| def.name() != "__init__")
 }
 
 pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
@@ -59,7 +73,9 @@ pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
         at: call,
         message: "a new hook is registered on every step, and none is ever removed".into(),
         label: "one more hook is added here each time",
-        advice: "register the hook once, before the loop, or keep its handle and call `.remove()` after the pass".into(),
+        advice:
+            "register the hook once, before the loop, or keep its handle and call `.remove()` after the pass"
+                .into(),
         fix: fix(call),
     }
 }
@@ -67,11 +83,16 @@ pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
 fn fix(call: Node<'_>) -> Option<Fix> {
     let statement = call.statement();
     // The statement that registers: the call's own, or a loop over layers around it.
-    let runs_model = |node: Node| node.walk().any(|inner| inner.is(Kind::Call) && !call.contains(inner) && (inner.is_forward_pass() || inner.is_backward()));
+    let runs_model = |node: Node| {
+        node.walk().any(|inner| {
+            inner.is(Kind::Call) && !call.contains(inner) && (inner.is_forward_pass() || inner.is_backward())
+        })
+    };
     let over_layers = call.loops().take_while(|cycle| !cycle.is_step_loop() && !runs_model(*cycle)).last();
     let first = over_layers.unwrap_or(statement);
     let rest: Vec<_> = first.onwards().skip(1).filter(|later| later.role() == first.role()).collect();
-    let last = *rest.last().filter(|_| rest.iter().any(|later| later.walk().any(|node| node.is(Kind::Call))))?;
+    let last =
+        *rest.last().filter(|_| rest.iter().any(|later| later.walk().any(|node| node.is(Kind::Call))))?;
     let (mut edits, removal) = match (over_layers, statement.child(Role::Target)) {
         (None, Some(handle)) => (Vec::new(), format!("{}.remove()", handle.text())),
         (None, None) if statement.value() == Some(call) => {
@@ -80,7 +101,10 @@ fn fix(call: Node<'_>) -> Option<Fix> {
         }
         (Some(_), None) if statement.value() == Some(call) => {
             let (handles, handle) = (call.fresh_name("handles"), call.fresh_name("handle"));
-            let edits = vec![first.preceded_by(&format!("{handles} = []"))?, call.wrapped(&format!("{handles}.append"))];
+            let edits = vec![
+                first.preceded_by(&format!("{handles} = []"))?,
+                call.wrapped(&format!("{handles}.append")),
+            ];
             (edits, format!("for {handle} in {handles}:\n\t{handle}.remove()"))
         }
         _ => return None,

@@ -1,5 +1,24 @@
 //! The static rules. Each file has one mistake's explanation, detection and fix.
 
+pub(crate) mod autocast_around_loop;
+pub(crate) mod backward_create_graph;
+pub(crate) mod cached_method;
+pub(crate) mod checkpoint_kept;
+pub(crate) mod cuda_in_dataset;
+pub(crate) mod cycled_loader;
+pub(crate) mod dataset_keeps_sample;
+pub(crate) mod empty_cache_every_step;
+pub(crate) mod eval_with_grad;
+pub(crate) mod exception_kept;
+pub(crate) mod figure_not_closed;
+pub(crate) mod graph_kept;
+pub(crate) mod growing_cat;
+pub(crate) mod hook_in_loop;
+pub(crate) mod output_on_ctx;
+pub(crate) mod slice_kept;
+pub(crate) mod state_not_detached;
+pub(crate) mod unscheduled_profiler;
+
 use crate::edit::Fix;
 use crate::syntax::{Code, Node};
 
@@ -26,10 +45,15 @@ pub(crate) struct Finding<'a> {
     pub fix: Option<Fix>,
 }
 
+impl<'a> Finding<'a> {
+    /// A finding that only a run makes. The run's report has its own summary, so it needs no message.
+    pub fn of_run(at: Node<'a>, label: &'static str, advice: String, fix: Option<Fix>) -> Finding<'a> {
+        Finding { at, message: String::new(), label, advice, fix }
+    }
+}
+
 macro_rules! rules {
     ($($rule:ident in $module:ident,)*) => {
-        $(pub(crate) mod $module;)*
-
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Rule {
             $($rule,)*

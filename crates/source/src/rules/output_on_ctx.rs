@@ -56,19 +56,27 @@ pub(crate) fn is_on_ctx(node: Node<'_>) -> bool {
 fn holds_output(attribute: Node<'_>) -> bool {
     let (Some(method), Some(given)) = (attribute.function(), attribute.given()) else { return false };
     let (class, value) = (method.scope(), given.node);
-    let released = class.find(attribute.name()).any(|other| other.is(Kind::Attribute) && other.is_written() && !method.contains(other));
-    let constant = class.calls(&["mark_non_differentiable"]).iter().any(|call| call.find(value.name()).next().is_some());
+    let released = class
+        .find(attribute.name())
+        .any(|other| other.is(Kind::Attribute) && other.is_written() && !method.contains(other));
+    let constant =
+        class.calls(&["mark_non_differentiable"]).iter().any(|call| call.find(value.name()).next().is_some());
     let mut results = method.results(Kind::Return).into_iter().flat_map(super::graph_kept::items);
     let twins: Vec<_> = attribute.statement().all(Role::Target).collect();
     // An input that is returned unchanged comes out as a new view, so there is no cycle.
+    let stored = super::graph_kept::items(value);
     let same = |result: Node| match result.kind() {
         Kind::Name => result.reaching().iter().any(|bound| {
-            !bound.is(Kind::Param) && (twins.contains(bound) || value.is(Kind::Name) && value.reaching().contains(bound))
+            !bound.is(Kind::Param)
+                && (twins.contains(bound)
+                    || stored.iter().any(|item| item.is(Kind::Name) && item.reaching().contains(bound)))
         }),
         _ => result.text() == attribute.text(),
     };
     let is_output = match method.name() {
-        "setup_context" => method.all(Role::Parameter).nth(2).is_some_and(|output| output.name() == value.text()),
+        "setup_context" => {
+            method.all(Role::Parameter).nth(2).is_some_and(|output| output.name() == value.text())
+        }
         _ => results.any(same),
     };
     is_output && !released && !constant
@@ -77,7 +85,10 @@ fn holds_output(attribute: Node<'_>) -> bool {
 pub(crate) fn finding(attribute: Node<'_>) -> Finding<'_> {
     Finding {
         at: attribute.statement(),
-        message: format!("{} is the output, whose `grad_fn` is this same context: they keep each other alive", attribute.quoted()),
+        message: format!(
+            "{} is the output, whose `grad_fn` is this same context: they keep each other alive",
+            attribute.quoted()
+        ),
         label: "the output and its graph node now refer to each other",
         advice: "store tensors with `ctx.save_for_backward`, and read them from `ctx.saved_tensors`".into(),
         fix: fix(attribute),
@@ -91,10 +102,29 @@ fn fix(attribute: Node<'_>) -> Option<Fix> {
     if !here.is_empty() || statement.all(Role::Target).count() > 1 {
         return None;
     }
+    if matches!(value.kind(), Kind::Tuple | Kind::List | Kind::Dict) {
+        let results: Vec<_> = method
+            .results(Kind::Return)
+            .into_iter()
+            .flat_map(super::graph_kept::items)
+            .map(Node::text)
+            .collect();
+        let outputs =
+            super::graph_kept::items(value).into_iter().filter(|item| results.contains(&item.text()));
+        return Some(Fix::unsure(outputs.map(super::graph_kept::detached).collect()));
+    }
     if !method.scope().calls(&["save_for_backward"]).is_empty() || attribute.role() != Role::Target {
         return Some(Fix::unsure(vec![value.suffixed(".detach()")]));
     }
-    let mut edits = vec![statement.replaced(format!("{}.save_for_backward({})", attribute.value()?.text(), value.text()))];
-    edits.extend(later.iter().filter_map(|read| Some(read.replaced(format!("{}.saved_tensors[0]", read.value()?.text())))));
+    let mut edits = vec![statement.replaced(format!(
+        "{}.save_for_backward({})",
+        attribute.value()?.text(),
+        value.text()
+    ))];
+    edits.extend(
+        later
+            .iter()
+            .filter_map(|read| Some(read.replaced(format!("{}.saved_tensors[0]", read.value()?.text())))),
+    );
     Some(Fix::unsure(edits))
 }

@@ -41,7 +41,10 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found = Vec::new();
     for (store, cycle) in code.stores_per_step() {
         let collects = store.how == How::Add && store.step.is_some();
-        let Some(view) = items(store.value).into_iter().find(|value| collects && is_thin_view(*value, cycle)) else { continue };
+        let Some(view) = items(store.value).into_iter().find(|value| collects && is_thin_view(*value, cycle))
+        else {
+            continue;
+        };
         if store.outlives_turn_of(cycle) && !store.place.is_bounded() && !store.place.feeds_backward() {
             found.push(finding(store.site, view, view.is_array()));
         }
@@ -50,11 +53,19 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 }
 
 fn is_thin_view<'a>(value: Node<'a>, cycle: Node<'a>) -> bool {
-    let Some((slice, whole)) = value.viewed().and_then(|slice| Some((slice, slice.value()?))) else { return false };
-    let index: Vec<_> = slice.child(Role::Index).filter(|index| index.is(Kind::Tuple)).into_iter().flat_map(Node::children).collect();
+    let Some((slice, whole)) = value.viewed().and_then(|slice| Some((slice, slice.value()?))) else {
+        return false;
+    };
+    let index: Vec<_> = slice
+        .child(Role::Index)
+        .filter(|index| index.is(Kind::Tuple))
+        .into_iter()
+        .flat_map(Node::children)
+        .collect();
     let [batch, position, rest @ ..] = &index[..] else { return false };
     let named = SEQUENCE_WORDS.iter().any(|word| whole.text().contains(word));
-    let moved = value.ingredients().iter().any(|node| node.is_call(&["cpu"])) && value.module().text().contains("cuda");
+    let moved = value.ingredients().iter().any(|node| node.is_call(&["cpu"]))
+        && value.module().text().contains("cuda");
     batch.text() == ":"
         && matches!(position.text(), "0" | "-1")
         && (named || !rest.is_empty())
@@ -68,7 +79,9 @@ pub(crate) fn finding<'a>(site: Node<'a>, view: Node<'a>, is_array: bool) -> Fin
         at: site,
         message: format!("{} is a view, and keeps the whole tensor that it was cut from", view.quoted()),
         label: "a view is stored here, and keeps its whole base",
-        advice: format!("store a copy of the slice, with `{copy}`, or write it into one result allocated before the loop"),
+        advice: format!(
+            "store a copy of the slice, with `{copy}`, or write it into one result allocated before the loop"
+        ),
         fix: Some(Fix::safe(vec![view.suffixed(copy)])),
     }
 }

@@ -33,16 +33,40 @@ def train(model: torch.nn.Module, chunks, hidden):
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for (store, cycle) in code.stores_per_step() {
-        let Some(state) = store.target().filter(|_| store.value.is(Kind::Call) && cycle.trains()) else { continue };
-        let fed = store.value.arguments().flat_map(super::graph_kept::items).any(|input| input.text() == state.text());
+        let Some(state) = store.target().filter(|_| store.value.is(Kind::Call) && cycle.trains()) else {
+            continue;
+        };
+        let fed = store
+            .value
+            .arguments()
+            .flat_map(super::graph_kept::items)
+            .any(|input| input.text() == state.text());
         if !fed || found.iter().any(|other| other.at == store.site) || !store.value.is_forward_pass() {
             continue;
         }
-        let mut uses = state.mentions().into_iter().chain(state.reads()).filter(|other| !store.site.contains(*other) && cycle.runs(*other));
-        let handled = |other: Node| other.is_written() || other.statement().walk().any(|node| node.name().contains("detach") || node.name() == "data");
-        let inside = store.value.targets().iter().flat_map(|def| def.reach()).any(|def| def.text().contains("detach"));
-        let per_batch = !state.is(Kind::Name) || state.owner().contains(cycle) && state.bindings().iter().any(|bound| !cycle.contains(*bound));
-        if per_batch && !cycle.is_short_loop() && !inside && !uses.any(handled) && !store.site.gradients_are_off() && !state.feedback().is_empty() {
+        let mut uses = state
+            .mentions()
+            .into_iter()
+            .chain(state.reads())
+            .filter(|other| !store.site.contains(*other) && cycle.runs(*other));
+        let handled = |other: Node| {
+            other.is_written()
+                || other
+                    .statement()
+                    .walk()
+                    .any(|node| node.name().contains("detach") || node.name() == "data")
+        };
+        let inside =
+            store.value.targets().iter().flat_map(|def| def.reach()).any(|def| def.text().contains("detach"));
+        let per_batch = !state.is(Kind::Name)
+            || state.owner().contains(cycle) && state.bindings().iter().any(|bound| !cycle.contains(*bound));
+        if per_batch
+            && !cycle.is_short_loop()
+            && !inside
+            && !uses.any(handled)
+            && !store.site.gradients_are_off()
+            && !state.feedback().is_empty()
+        {
             found.push(finding(state, is_pair(state)));
         }
     }
@@ -51,10 +75,14 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 
 /// Whether the state is an LSTM's pair of tensors.
 pub(crate) fn is_pair(state: Node<'_>) -> bool {
-    let from_lstm = |node: &Node| node.callee().is_some_and(|layer| layer.identities().iter().any(|made| made.is_call(&["LSTM", "LSTMCell"])));
+    let from_lstm = |node: &Node| {
+        node.callee()
+            .is_some_and(|layer| layer.identities().iter().any(|made| made.is_call(&["LSTM", "LSTMCell"])))
+    };
     let unpacked = state.ancestors().take_while(|node| node.is(Kind::Tuple)).count() > 1;
     let starts = state.mentions().into_iter().filter_map(Node::given).any(|from| from.node.is(Kind::Tuple));
-    starts || !unpacked && state.statement().value().is_some_and(|call| call.ingredients().iter().any(from_lstm))
+    starts
+        || !unpacked && state.statement().value().is_some_and(|call| call.ingredients().iter().any(from_lstm))
 }
 
 pub(crate) fn finding(state: Node<'_>, is_pair: bool) -> Finding<'_> {
@@ -78,14 +106,21 @@ fn fix(state: Node<'_>, is_pair: bool) -> Option<Fix> {
     let targets = site.all(Role::Target).flat_map(Node::walk).filter(|node| node.is_written());
     let carried = targets.filter(|target| *target == state || !target.feedback().is_empty());
     let lines = carried.map(detach).collect::<Vec<_>>().join("\n");
-    let cycle = site.loops().find(|cycle| cycle.trains()).or(site.loops().last().filter(|_| state.is(Kind::Name)));
+    let cycle =
+        site.loops().find(|cycle| cycle.trains()).or(site.loops().last().filter(|_| state.is(Kind::Name)));
     let edit = match cycle {
         Some(cycle) => {
             let passes = cycle.backward_passes();
-            let involved = |statement: &Node| statement.contains(site) || passes.iter().any(|pass| statement.runs(*pass));
+            let involved = |statement: &Node| {
+                statement.contains(site) || passes.iter().any(|pass| statement.runs(*pass))
+            };
             let last = cycle.all(Role::Body).filter(involved).last()?;
             // Where `backward()` runs only now and then, the state must keep its history in between.
-            let pass = passes.iter().rfind(|pass| last.contains(**pass) && site.precedes(**pass) && pass.conditions().any(|test| cycle.contains(test)));
+            let pass = passes.iter().rfind(|pass| {
+                last.contains(**pass)
+                    && site.precedes(**pass)
+                    && pass.conditions().any(|test| cycle.contains(test))
+            });
             pass.map_or(last, |pass| pass.statement()).followed_by(&lines)?
         }
         None => after_last_use(state, &lines)?,
@@ -104,11 +139,15 @@ fn fix(state: Node<'_>, is_pair: bool) -> Option<Fix> {
 fn after_last_use(state: Node<'_>, lines: &str) -> Option<Edit> {
     let function = state.function()?;
     let uses: Vec<_> = state.mentions().into_iter().filter(|mention| function.contains(*mention)).collect();
-    let last = function.all(Role::Body).filter(|statement| uses.iter().any(|used| statement.contains(*used))).last()?;
+    let last = function
+        .all(Role::Body)
+        .filter(|statement| uses.iter().any(|used| statement.contains(*used)))
+        .last()?;
     if !last.is(Kind::Return) {
         return last.followed_by(lines);
     }
     // The result is computed from the state, so the cut is made when the next call begins.
-    let first = function.all(Role::Body).find(|statement| uses.iter().any(|used| statement.contains(*used)))?;
+    let first =
+        function.all(Role::Body).find(|statement| uses.iter().any(|used| statement.contains(*used)))?;
     first.preceded_by(&format!("if {} is not None:\n\t{}", state.text(), lines.replace('\n', "\n\t")))
 }

@@ -29,11 +29,9 @@ def train(model, loader):
 "#,
 };
 
-
-
 pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
     let is_long = |cycle: &Node| {
-!cycle.is_short_loop() && !cycle.walk().any(|node| node.is(Kind::Jump) && node.text() == "break")
+        !cycle.is_short_loop() && !cycle.walk().any(|node| node.is(Kind::Jump) && node.text() == "break")
     };
     let mut calls = profilers(code);
     calls.retain(|call| call.keyword("enabled").is_none() && covered_loops(*call).iter().any(is_long));
@@ -43,7 +41,9 @@ pub(super) fn find(code: &Code) -> Vec<Finding<'_>> {
 /// The calls that make a profiler with no schedule.
 pub(crate) fn profilers(code: &Code) -> Vec<Node<'_>> {
     let mut calls = code.calls_of(&["profile"]);
-    let scheduled = |call: &Node| call.keyword("schedule").or(call.keyword("")).is_some_and(|value| value.text() != "None");
+    let scheduled = |call: &Node| {
+        call.keyword("schedule").or(call.keyword("")).is_some_and(|value| value.text() != "None")
+    };
     calls.retain(|call| call.comes_from(&["torch.profiler", "torch.autograd.profiler"]) && !scheduled(call));
     calls
 }
@@ -54,9 +54,13 @@ fn variable(call: Node<'_>) -> Option<Node<'_>> {
 
 /// The step loops that run while the profiler is on.
 fn covered_loops(call: Node<'_>) -> Vec<Node<'_>> {
-    let uses: Vec<_> = [call].into_iter().chain(variable(call).map(Node::reads).unwrap_or_default()).collect();
-    let sent = |names: &'static [&str]| uses.iter().filter_map(|used| used.method_call()).filter(move |call| call.is_call(names));
-    let mut code: Vec<_> = uses.iter().filter_map(|used| used.under(Kind::WithItem, Role::Value)?.parent()).collect();
+    let uses: Vec<_> =
+        [call].into_iter().chain(variable(call).map(Node::reads).unwrap_or_default()).collect();
+    let sent = |names: &'static [&str]| {
+        uses.iter().filter_map(|used| used.method_call()).filter(move |call| call.is_call(names))
+    };
+    let mut code: Vec<_> =
+        uses.iter().filter_map(|used| used.under(Kind::WithItem, Role::Value)?.parent()).collect();
     for start in sent(&["start", "__enter__"]) {
         let running = |statement: &Node| !sent(&["stop", "__exit__"]).any(|stop| statement.contains(stop));
         code.extend(start.statement().onwards().take_while(running));
@@ -75,9 +79,12 @@ pub(crate) fn finding(call: Node<'_>) -> Finding<'_> {
 }
 
 fn fix(call: Node<'_>) -> Option<Fix> {
-    let profiler = variable(call).filter(|_| call.comes_from(&["torch.profiler"]) && call.keyword("schedule").is_none())?;
+    let profiler = variable(call)
+        .filter(|_| call.comes_from(&["torch.profiler"]) && call.keyword("schedule").is_none())?;
     let (torch, mut edits) = call.importing("torch")?;
-    edits.push(call.with_keyword(&format!("schedule={torch}.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)"))?);
+    edits.push(call.with_keyword(&format!(
+        "schedule={torch}.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)"
+    ))?);
     if !profiler.reads().iter().any(|read| read.method_call().is_some_and(|call| call.name() == "step")) {
         let cycle = covered_loops(call).into_iter().rfind(|cycle| cycle.scope() == call.scope())?;
         edits.push(cycle.all(Role::Body).last()?.followed_by(&format!("{}.step()", profiler.text()))?);

@@ -3,6 +3,7 @@
 mod culprit_cases;
 mod question;
 mod rules;
+mod styles;
 
 use std::path::PathBuf;
 
