@@ -23,7 +23,7 @@ fn make_node(folder: c_int, name: Name, mode: mode_t, device: dev_t) -> Result<c
     syscall!(SYS_mknodat, found.at().0, found.at().1, mode, device)
 }
 
-fn make_symlink(target: Name, folder: c_int, name: Name) -> Result<c_int> {
+pub fn make_symlink(target: Name, folder: c_int, name: Name) -> Result<c_int> {
     let found = to_create(folder, name)?;
     syscall!(SYS_symlinkat, target.0, found.at().0, found.at().1)
 }
@@ -44,7 +44,7 @@ pub fn remove_at(folder: c_int, name: Name, flags: c_int) -> Result<c_int> {
     }
 }
 
-fn rename_at(from_folder: c_int, from: Name, to_folder: c_int, to: Name, flags: c_uint) -> Result<c_int> {
+pub fn rename_at(from_folder: c_int, from: Name, to_folder: c_int, to: Name, flags: c_uint) -> Result<c_int> {
     match (&layer::to_change(from_folder, from, Links::Keep)?, &layer::to_change(to_folder, to, Links::Keep)?)
     {
         (Found::Layered(from), Found::Layered(to)) => changes::rename(from, to, flags),

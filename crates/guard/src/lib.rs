@@ -25,6 +25,7 @@ mod network;
 mod open;
 mod path;
 mod programs;
+mod server;
 mod shared_memory;
 
 use std::sync::OnceLock;
@@ -35,7 +36,7 @@ static SETTINGS: OnceLock<Guard> = OnceLock::new();
 
 /// `None` until the library is loaded in full, and outside a rehearsal. Calls then go straight through.
 fn settings() -> Option<&'static Guard> {
-    SETTINGS.get()
+    SETTINGS.get().or_else(|| server::SERVED.get())
 }
 
 #[used]

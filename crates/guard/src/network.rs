@@ -183,6 +183,21 @@ export! {
         accept_local(server, address, length, flags)
     }
 
+    /// With no name server to ask, an address that is not in `/etc/hosts` is its own name.
+    fn getnameinfo(address: usize, length: socklen_t, host: usize, host_room: socklen_t, service: usize, service_room: socklen_t, flags: c_int) -> c_int {
+        // SAFETY: the program's arguments, perhaps with another flag.
+        let ask = |flags: c_int| unsafe {
+            original!(getnameinfo(
+                address => usize, length => socklen_t, host => usize, host_room => socklen_t,
+                service => usize, service_room => socklen_t, flags => c_int
+            ) -> c_int)
+        };
+        match ask(flags) {
+            libc::EAI_AGAIN if closed().is_some() => ask(flags | libc::NI_NUMERICHOST),
+            status => status,
+        }
+    }
+
     fn getaddrinfo(host: Name, service: Name, hints: Option<&libc::addrinfo>, out: *mut c_void) -> c_int {
         // SAFETY: the program's arguments, perhaps with another host.
         let ask = |host: Name| unsafe {

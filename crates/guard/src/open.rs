@@ -12,12 +12,16 @@ use crate::layer::{self, Found, Links};
 use crate::path::Name;
 use crate::sys::{Result, answer};
 
+pub fn links(flags: c_int) -> Links {
+    let keep = flags & libc::O_NOFOLLOW != 0 || flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
+    if keep { Links::Keep } else { Links::Follow }
+}
+
 /// The real file to open with `flags`.
 pub fn to_open(folder: c_int, name: Name, flags: c_int) -> Result<Found> {
     let has = |wanted| flags & wanted == wanted;
-    let links = if has(libc::O_NOFOLLOW) || has(O_CREAT | O_EXCL) { Links::Keep } else { Links::Follow };
     let writes = !has(libc::O_PATH) && (flags & libc::O_ACCMODE != O_RDONLY || has(O_TRUNC));
-    layer::find(folder, name, links)?.settle(|place| match place.kind() {
+    layer::find(folder, name, links(flags))?.settle(|place| match place.kind() {
         Some(_) if has(O_CREAT | O_EXCL) => Err(libc::EEXIST),
         Some(libc::S_IFDIR) if has(O_TMPFILE) => changes::take_over(place, Contents::Keep),
         Some(libc::S_IFREG) if writes && place.written.is_none() => {

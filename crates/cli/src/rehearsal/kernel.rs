@@ -18,6 +18,8 @@ use seccompiler::{
 };
 use whyoom_preload::{CHECKED, Guard};
 
+use super::raw_calls::RawCalls;
+
 /// Calls that change a file and that Landlock does not cover, or covers only in later versions.
 const METADATA_CALLS: &[c_long] = &[
     libc::SYS_fchmod,
@@ -61,12 +63,13 @@ const SYSTEM_FOLDERS: [&str; 5] = ["/proc", "/dev/pts", "/dev/dri", "/dev/nvidia
 pub struct Restrictions {
     files: Option<Arc<OwnedFd>>,
     calls: Option<BpfProgram>,
+    raw_calls: Option<Arc<RawCalls>>,
 }
 
 impl Restrictions {
     /// Fails, naming the flags to do without, unless this kernel takes every restriction.
     pub fn prepare(guard: &Guard) -> Result<Self> {
-        let mut restrictions = Self { files: None, calls: None };
+        let mut restrictions = Self { files: None, calls: None, raw_calls: None };
         if guard.writes || guard.network {
             let flags = [(guard.writes, "--allow-writes"), (guard.network, "--allow-network")];
             let flags: Vec<_> =
@@ -90,6 +93,8 @@ impl Restrictions {
                      here ({error}); pass --allow-writes to let it change them"
                 )
             })?;
+            restrictions.raw_calls =
+                Some(Arc::new(RawCalls::start(guard).context("cannot start the file guard")?));
         }
         Ok(restrictions)
     }
@@ -111,6 +116,9 @@ impl Restrictions {
             if unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) } != 0 {
                 return Err(io::Error::last_os_error());
             }
+        }
+        if let Some(raw_calls) = &self.raw_calls {
+            raw_calls.enlist();
         }
         Ok(())
     }
@@ -145,24 +153,32 @@ fn ruleset(guard: &Guard) -> Result<OwnedFd> {
     Option::from(ruleset).context("it is not enabled")
 }
 
+fn differs(argument: u8, value: u32) -> Result<SeccompCondition> {
+    Ok(SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, value.into())?)
+}
+
+/// Matches a call that did not come through the guard library.
+pub fn unchecked() -> Result<SeccompCondition> {
+    differs(5, CHECKED)
+}
+
+pub fn compile(calls: BTreeMap<c_long, Vec<SeccompRule>>, action: SeccompAction) -> Result<BpfProgram> {
+    Ok(SeccompFilter::new(calls, SeccompAction::Allow, action, std::env::consts::ARCH.try_into()?)?
+        .try_into()?)
+}
+
 fn filter(guard: &Guard) -> Result<BpfProgram> {
-    let differs = |index, value: u32| {
-        SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, value.into())
-    };
-    let unchecked = differs(5, CHECKED)?;
     // A ring makes its calls out of the filter's sight. An empty list of rules always matches.
     let mut refused = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
     if guard.writes {
-        let rule = SeccompRule::new(vec![unchecked.clone()])?;
+        let rule = SeccompRule::new(vec![unchecked()?])?;
         refused.extend(METADATA_CALLS.iter().map(|&call| (call, vec![rule.clone()])));
         refused.extend(OTHER_METADATA_CALLS.iter().chain(OLD_METADATA_CALLS).map(|&call| (call, Vec::new())));
     }
     if guard.network {
         let conditions =
-            vec![unchecked, differs(0, libc::AF_UNIX as u32)?, differs(0, libc::AF_NETLINK as u32)?];
+            vec![unchecked()?, differs(0, libc::AF_UNIX as u32)?, differs(0, libc::AF_NETLINK as u32)?];
         refused.insert(libc::SYS_socket, vec![SeccompRule::new(conditions)?]);
     }
-    let refusal = SeccompAction::Errno(libc::EPERM as u32);
-    Ok(SeccompFilter::new(refused, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?
-        .try_into()?)
+    compile(refused, SeccompAction::Errno(libc::EPERM as u32))
 }

@@ -4,6 +4,7 @@
 mod cards;
 mod kernel;
 mod offline;
+mod raw_calls;
 mod scratch;
 
 use std::ffi::OsString;
