@@ -119,11 +119,9 @@ def _repeat_interleave(repeats: Any, *, output_size: int | None = None) -> Any:
 
 def _pack_padded_sequence(padded: Any, lengths: Any, batch_first: bool) -> Any:
     # Lengths that came back from the simulated GPU are all zero.
-    if lengths.is_cpu and not lengths.any():
+    if padded.is_cuda and lengths.is_cpu and not lengths.any():
         lengths = torch.full_like(lengths, padded.size(1 if batch_first else 0))
-    return torch.ops.aten._pack_padded_sequence.default._op_dk(
-        torch.DispatchKey.CPU, padded, lengths, batch_first
-    )
+    return torch._pack_padded_sequence(padded, lengths, batch_first)
 
 
 # The dispatcher leaves out arguments that have their default values.
@@ -141,7 +139,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
         x, dim, False, inverse, counts
     ),
     "repeat_interleave.Tensor": _repeat_interleave,
-    "_pack_padded_sequence": _pack_padded_sequence,
+    # What PyTorch's checks of arguments ask, as in `torch.distributions`.
+    "_is_all_true": lambda x: torch.tensor(True, device=x.device),
 }
 
 
@@ -152,6 +151,7 @@ def _replace_operators() -> None:
         warnings.simplefilter("ignore")  # that a kernel is being overridden
         for name, kernel in _OPERATORS.items():
             library.impl(name, kernel, "CUDA")
+    torch._VF._pack_padded_sequence = _pack_padded_sequence
 
 
 def _compile_nothing() -> None:
@@ -190,3 +190,5 @@ def _send_objects_through_the_host() -> None:
         return group, store
 
     c10d._new_process_group_helper = make_group_with_gloo
+    # DDP would compare its parameters' shapes with other ranks', which never arrive.
+    torch.distributed._verify_params_across_processes = lambda *arguments: None

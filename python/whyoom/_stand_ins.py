@@ -9,7 +9,9 @@ import functools
 import linecache
 import os
 import re
-from types import CodeType, FrameType
+import sys
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any
 
 # Safe to divide by and take the logarithm of, and neither a loss of zero nor a perfect score.
 FRACTION = 0.5
@@ -42,7 +44,30 @@ def distinct(frame: FrameType | None, length: int) -> int:
 
 
 def truth(reader: FrameType | None) -> bool:
-    return reader is None or _truth_at(reader.f_code, reader.f_lasti, reader.f_lineno)
+    if reader is None:
+        return True
+    code = reader.f_code
+    if code.co_filename.endswith("transformers/generation/utils.py"):
+        if code.co_name in ("__call__", "_has_unfinished_sequences"):
+            return _generation().at_limit
+        if code.co_name == "_beam_search":
+            return not _generation().at_limit
+    return _truth_at(code, reader.f_lasti, reader.f_lineno)
+
+
+@functools.cache
+def _generation() -> SimpleNamespace:
+    """Follows transformers' `generate`, which keeps even its length limit on the GPU and would never end."""
+    state = SimpleNamespace(at_limit=False)
+    criterion = sys.modules["transformers.generation.stopping_criteria"].MaxLengthCriteria
+    check = criterion.__call__
+
+    def check_and_remember(self: Any, input_ids: Any, *rest: Any, **options: Any) -> Any:
+        state.at_limit = input_ids.shape[-1] >= self.max_length
+        return check(self, input_ids, *rest, **options)
+
+    criterion.__call__ = check_and_remember
+    return state
 
 
 @functools.lru_cache(maxsize=1024)

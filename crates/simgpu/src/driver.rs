@@ -63,10 +63,10 @@ export! {
         unsafe { entry_point(name, function, outcome) }
     }
 
-    /// NVIDIA's own libraries start with this: a copy of the runtime linked into an extension, or the
-    /// profiler's CUPTI. They go no further.
+    /// NVIDIA's own libraries start with this: a copy of the runtime linked into an extension, for one.
+    /// They go no further.
     fn cuGetExportTable() -> Status {
-        abi::refuse("libraries that use the driver directly, such as the profiler's CUPTI (cuGetExportTable)");
+        abi::refuse("libraries that carry their own CUDA runtime (cuGetExportTable)");
         NOT_SUPPORTED
     }
 

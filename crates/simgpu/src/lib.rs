@@ -1,6 +1,6 @@
 //! The simulated GPU: a preloaded library that answers for the CUDA runtime and driver, cuBLAS,
-//! cuDNN, cuFFT, NCCL and NVML. It counts memory against a capacity and computes nothing. Everything
-//! above it, the caching allocator included, is PyTorch's own.
+//! cuDNN, cuFFT, CUPTI, NCCL and NVML. It counts memory against a capacity and computes nothing.
+//! Everything above it, the caching allocator included, is PyTorch's own.
 //!
 //! Device addresses are numbers with no memory behind them. A call that is not simulated fails with
 //! its name, unless succeeding cannot change what is allocated.
@@ -16,6 +16,7 @@ mod abi;
 
 mod addresses;
 mod blas;
+mod cupti;
 mod dnn;
 mod driver;
 mod fft;

@@ -1,4 +1,4 @@
-//! cuDNN's graph interface, through which PyTorch runs convolutions.
+//! cuDNN's graph interface, through which PyTorch runs convolutions and some attention.
 //!
 //! Every graph gets two engines. The first asks for the modelled workspace. The second asks for
 //! none, and PyTorch falls back on it when the first does not fit, as it does on a real card.
@@ -17,6 +17,7 @@ const TYPE_DESCRIPTOR: c_int = 15;
 const HEURISTIC_RESULTS: c_int = 202;
 const CONFIG_ENGINE: c_int = 300;
 const CONFIG_WORKSPACE: c_int = 303;
+const CONFIG_SHARED_MEMORY: c_int = 304;
 const PLAN_CONFIG: c_int = 401;
 const PLAN_WORKSPACE: c_int = 402;
 /// The input, filter and output of the forward, backward-data and backward-filter operations.
@@ -78,6 +79,15 @@ impl Descriptor {
     }
 }
 
+/// Answers with one value, whose type must be the attribute's.
+fn single<T>(values: *mut c_void, room: i64, value: T) -> i64 {
+    if room > 0 && !values.is_null() {
+        // SAFETY: the caller of `cudnnBackendGetAttribute` has room for one value of that type.
+        unsafe { values.cast::<T>().write(value) };
+    }
+    1
+}
+
 export! {
     fn cudnnBackendCreateDescriptor(_: c_int, out: Out<Box<Descriptor>>) -> Status {
         put(out, Box::default())
@@ -118,13 +128,7 @@ export! {
     /// Attributes not named here are lists, such as knobs and notes, and are empty.
     fn cudnnBackendGetAttribute(descriptor: Option<&Descriptor>, name: c_int, _: c_int, room: i64, count: Out<i64>, values: *mut c_void) -> Status {
         let Some(descriptor) = descriptor else { return BAD_PARAMETER };
-        let number = |value: i64| {
-            if room > 0 && !values.is_null() {
-                // SAFETY: each attribute that comes here is an `int64_t`, and there is room for one.
-                unsafe { values.cast::<i64>().write(value) };
-            }
-            1
-        };
+        let number = |value: i64| single(values, room, value);
         let parts = |first_engine: i64, available: i64| {
             // SAFETY: each attribute that comes here fills in `room` descriptors that the caller made.
             for (part, engine) in unsafe { array(values.cast::<*mut Descriptor>(), room.min(available)) }.iter().zip(first_engine..) {
@@ -137,6 +141,7 @@ export! {
         };
         put(count, match name {
             CONFIG_WORKSPACE | PLAN_WORKSPACE => number(descriptor.needs().min(i64::MAX as u64) as i64),
+            CONFIG_SHARED_MEMORY => single(values, room, 0_i32),
             GRAPH_ENGINE_COUNT => number(ENGINES),
             ENGINE_INDEX => number(descriptor.engine),
             HEURISTIC_RESULTS => parts(0, ENGINES),
