@@ -49,7 +49,7 @@ def truth(reader: FrameType | None) -> bool:
     code = reader.f_code
     if code.co_filename.endswith("transformers/generation/utils.py"):
         if code.co_name in ("__call__", "_has_unfinished_sequences"):
-            return _generation().at_limit
+            return bool(_generation().at_limit)
         if code.co_name == "_beam_search":
             return not _generation().at_limit
     return _truth_at(code, reader.f_lasti, reader.f_lineno)
