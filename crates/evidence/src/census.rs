@@ -35,7 +35,7 @@ pub struct Census {
     pub seconds: f64,
     /// Whether it stopped early, for lack of time or memory.
     pub partial: bool,
-    /// Every object and block is in exactly one holding. Small holdings are folded into their parents.
+    /// No object or block is in two holdings. Small holdings are folded into their parents.
     pub holdings: Vec<Holding>,
     /// Live blocks to which no path was found.
     pub unheld: Vec<Held>,
@@ -80,6 +80,8 @@ pub struct Held {
     pub stack: StackId,
     pub bytes: Bytes,
     pub count: u64,
+    /// The part of `bytes` that is in `nn.Parameter`s.
+    pub parameters: Bytes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod document;
 mod edit;
 mod encoding;
 mod notebook;
+pub mod loops;
 mod rules;
 mod syntax;
 
