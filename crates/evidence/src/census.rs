@@ -45,6 +45,10 @@ pub struct Census {
     pub counters: Vec<(String, i64)>,
     /// The path of each `nn.Module` that has run, by address.
     pub modules: Vec<(u64, String)>,
+    /// Whether PyTorch's profiler was recording.
+    pub profiling: bool,
+    /// Anonymous executable mappings: kernels generated at run time, such as oneDNN's.
+    pub code_mappings: u64,
 }
 
 /// All the objects that one path leads to.
@@ -82,6 +86,8 @@ pub struct Held {
     pub count: u64,
     /// The part of `bytes` that is in `nn.Parameter`s.
     pub parameters: Bytes,
+    /// The part that something else refers to as well, so that dropping this path would not free it.
+    pub shared: Bytes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

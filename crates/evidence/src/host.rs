@@ -22,7 +22,7 @@ pub struct HostSample {
     pub tensors: Bytes,
     /// CPU tensors in shared memory or mapped files.
     pub mapped_tensors: Bytes,
-    /// What malloc has handed out, and what it keeps free, less the recorder's own use.
+    /// What malloc has handed out, and what it keeps free.
     pub malloc_used: Bytes,
     pub malloc_free: Bytes,
     pub descriptors: u64,
@@ -58,8 +58,6 @@ pub struct NativeSite {
     pub stack: StackId,
     /// Allocated since sampling began, and not freed.
     pub bytes: Bytes,
-    /// The part of `bytes` that is mapped directly, as generated code is.
-    pub mapped: Bytes,
 }
 
 /// A card's memory as `nvidia-smi` shows it, at the fullest moment that was sampled.

@@ -14,6 +14,10 @@ pub const VERSION: u32 = 1;
 pub const EXTENSION: &str = "whyoom";
 /// The supervisor's file, which marks a folder as a recording.
 pub const JOB_FILE: &str = "job.whyoom";
+/// A file with this extension stands for a census under way, and holds its process id.
+pub const PENDING_EXTENSION: &str = "pending";
+/// The file that appears when the recorder has asked the program to stop.
+pub const STOPPED_MARKER: &str = "stopped";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -63,6 +67,20 @@ pub fn write_process(folder: &Path, key: &str, mut process: Process) -> io::Resu
     records.push(Record::Native(std::mem::take(&mut process.native)));
     records.insert(0, Record::Process(Box::new(process)));
     write(folder, &format!("process-{key}"), &records)
+}
+
+/// Removes a process's checkpoint and censuses.
+pub fn remove_process(folder: &Path, key: &str) {
+    let (checkpoint, census) = (format!("process-{key}."), format!("census-{key}-"));
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| name.starts_with(&checkpoint) || name.starts_with(&census))
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// Writes a census into one of the process's numbered slots, replacing what was there.

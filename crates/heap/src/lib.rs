@@ -114,5 +114,11 @@ pub fn survey(heap: &mut impl Heap, roots: Roots, wanted: &[Object]) -> Survey {
     let wanted: rustc_hash::FxHashSet<Object> = wanted.iter().copied().collect();
     let found = walk.nodes.iter().enumerate().filter(|(_, node)| wanted.contains(&node.object));
     let paths = found.map(|(index, node)| (node.object, walk.path(heap, index as u32))).collect();
-    Survey { holdings, objects: walk.nodes.len() as u64, partial: walk.partial, claimed: walk.claimed, paths }
+    Survey {
+        holdings,
+        objects: walk.nodes.len() as u64,
+        partial: walk.partial,
+        claimed: walk.claimed.into_keys().collect(),
+        paths,
+    }
 }

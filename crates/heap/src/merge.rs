@@ -54,10 +54,11 @@ struct Tally {
 impl Tally {
     fn add_block(&mut self, block: Held) {
         let sum = self.blocks.entry((block.device, block.stack));
-        let sum = sum.or_insert(Held { bytes: 0, count: 0, parameters: 0, ..block });
+        let sum = sum.or_insert(Held { bytes: 0, count: 0, parameters: 0, shared: 0, ..block });
         sum.bytes += block.bytes;
         sum.count += block.count;
         sum.parameters += block.parameters;
+        sum.shared += block.shared;
     }
 
     fn absorb(&mut self, other: Tally) {
@@ -82,7 +83,8 @@ pub fn holdings(walk: &Walk, heap: &mut impl Heap) -> Vec<Holding> {
             merger.fold(&members, &mut rest);
             continue;
         }
-        let mut place = Holding { path: HolderPath { root: root.clone(), links: Vec::new() }, ..Holding::default() };
+        let mut place =
+            Holding { path: HolderPath { root: root.clone(), links: Vec::new() }, ..Holding::default() };
         let tally = merger.descend(&mut place, members);
         merger.emit(tally);
     }
@@ -209,7 +211,12 @@ impl<'a, H: Heap> Merger<'a, H> {
     }
 
     /// Counts `members` and their unnamed parts, and sorts their children by name.
-    fn group(&mut self, members: &[u32], last: Option<&Link>, tally: &mut Tally) -> FxHashMap<Link, Vec<u32>> {
+    fn group(
+        &mut self,
+        members: &[u32],
+        last: Option<&Link>,
+        tally: &mut Tally,
+    ) -> FxHashMap<Link, Vec<u32>> {
         let mut groups: FxHashMap<Link, Vec<u32>> = FxHashMap::default();
         let mut pending: Vec<(u32, usize)> = members.iter().rev().map(|&index| (index, 0)).collect();
         while let Some((index, context)) = pending.pop() {
@@ -218,7 +225,8 @@ impl<'a, H: Heap> Merger<'a, H> {
             if children.is_empty() {
                 continue;
             }
-            let targets: Vec<_> = children.iter().map(|&child| self.walk.nodes[child as usize].object).collect();
+            let targets: Vec<_> =
+                children.iter().map(|&child| self.walk.nodes[child as usize].object).collect();
             let names = self.heap.name(self.walk.nodes[index as usize].object, context, &targets);
             if names.is_empty() {
                 groups.entry(Link::Item).or_default().extend(children);
@@ -239,7 +247,8 @@ impl<'a, H: Heap> Merger<'a, H> {
     /// The other variables that lead into the history that starts at `members`.
     fn rivals_of(&mut self, members: &[u32]) -> Vec<HolderPath> {
         let [only] = members else { return Vec::new() };
-        let mut tensors = self.rivals.get(&self.walk.nodes[*only as usize].parent).cloned().unwrap_or_default();
+        let mut tensors =
+            self.rivals.get(&self.walk.nodes[*only as usize].parent).cloned().unwrap_or_default();
         tensors.sort_unstable();
         tensors.truncate(MOST_RIVALS);
         tensors.into_iter().map(|tensor| self.walk.path(self.heap, tensor)).collect()
@@ -249,7 +258,8 @@ impl<'a, H: Heap> Merger<'a, H> {
         let mut holding = tally.holding;
         holding.blocks = tally.blocks.into_values().collect();
         holding.blocks.sort_by_key(|block| (std::cmp::Reverse(block.bytes), block.stack));
-        holding.example = tally.largest.and_then(|(_, index)| self.heap.shape(self.walk.nodes[index as usize].object));
+        holding.example =
+            tally.largest.and_then(|(_, index)| self.heap.shape(self.walk.nodes[index as usize].object));
         // A bare container on the way to something is not worth a line of its own.
         let bare = holding.blocks.is_empty() && holding.array_bytes == 0 && holding.graph_nodes == 0;
         if !bare || holding.object_bytes >= 16 * KIB {

@@ -31,7 +31,8 @@ impl Toy {
     fn tensor(&mut self, address: usize) -> Object {
         let object = self.add("Tensor");
         let block = Held { bytes: MIB, count: 1, ..Held::default() };
-        self.thing(object).description.data = Some(Data { address, block: Some(block), foreign: 0, visible: MIB });
+        self.thing(object).description.data =
+            Some(Data { address, block: Some(block), foreign: 0, visible: MIB });
         object
     }
 
@@ -133,7 +134,11 @@ fn a_shared_history_belongs_to_the_older_variable() {
         let (node, saved) = (toy.add("Node"), toy.tensor(index));
         toy.thing(node).description.graph_node = true;
         toy.link(node, saved, Reference::Plain, Link::Graph);
-        nodes.last().copied().into_iter().for_each(|older| toy.link(node, older, Reference::Plain, Link::Graph));
+        nodes
+            .last()
+            .copied()
+            .into_iter()
+            .for_each(|older| toy.link(node, older, Reference::Plain, Link::Graph));
         nodes.push(node);
     }
     toy.link(loss, nodes[9], Reference::History(9), Link::Graph);

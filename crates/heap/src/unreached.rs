@@ -39,7 +39,8 @@ pub fn adopt(walk: &mut Walk, heap: &mut impl Heap) {
         let rank = |&&node: &&NodeIndex| (heap.prominence(graph[node]), heap.type_name(graph[node]));
         let Some(&entry) = members.iter().max_by_key(rank) else { continue };
         let (name, defined_at) = heap.cycle_name(graph[entry]);
-        let around = ways_around.entry(name.clone()).or_insert_with(|| links_along(heap, &way_around(&graph, entry)));
+        let around =
+            ways_around.entry(name.clone()).or_insert_with(|| links_along(heap, &way_around(&graph, entry)));
         walk.add_root(Root::Cycle { name, around: around.clone(), defined_at }, graph[entry]);
         walk.finish(heap);
     }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use whyoom_evidence::{HolderPath, Link, Root};
 
 use crate::visited::Visited;
@@ -26,7 +26,8 @@ pub struct Walk {
     pub nodes: Vec<Node>,
     pub roots: Vec<Root>,
     pub data: FxHashMap<u32, Data>,
-    pub claimed: FxHashSet<usize>,
+    /// The node that owns the data at each address.
+    pub claimed: FxHashMap<usize, u32>,
     /// For each autograd node: its place in `nodes`, and that of the tensor whose history it is.
     pub graph_nodes: FxHashMap<Object, (u32, u32)>,
     /// For a tensor whose history runs into an older tensor's: the first tensor of that line.
@@ -120,6 +121,17 @@ impl Walk {
         }
     }
 
+    fn claim(&mut self, index: u32, mut data: Data) {
+        if data.block.is_some() || data.foreign > 0 {
+            let owner = *self.claimed.entry(data.address).or_insert(index);
+            if let Some(first) = self.data.get_mut(&owner) {
+                first.block.iter_mut().for_each(|block| block.shared = block.bytes);
+                (data.block, data.foreign) = (None, 0);
+            }
+        }
+        self.data.insert(index, data);
+    }
+
     fn follow_plain(&mut self, heap: &mut impl Heap) {
         let mut references = std::mem::take(&mut self.references);
         while self.opened < self.nodes.len() && !self.partial {
@@ -129,11 +141,8 @@ impl Walk {
 
             let description = heap.open(object, &mut references);
             self.nodes[index as usize].size = description.size;
-            if let Some(mut data) = description.data {
-                if (data.block.is_some() || data.foreign > 0) && !self.claimed.insert(data.address) {
-                    (data.block, data.foreign) = (None, 0);
-                }
-                self.data.insert(index, data);
+            if let Some(data) = description.data {
+                self.claim(index, data);
             }
             if description.graph_node {
                 self.graph_nodes.insert(object, (index, self.history_of.unwrap_or(index)));

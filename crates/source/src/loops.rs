@@ -54,7 +54,8 @@ impl Visitor<'_> for Finder {
     }
 
     fn visit_expr(&mut self, expression: &Expr) {
-        if matches!(expression, Expr::ListComp(_) | Expr::SetComp(_) | Expr::DictComp(_) | Expr::Generator(_)) {
+        if matches!(expression, Expr::ListComp(_) | Expr::SetComp(_) | Expr::DictComp(_) | Expr::Generator(_))
+        {
             self.add(expression.range(), None, true);
         }
         walk_expr(self, expression);
@@ -74,8 +75,10 @@ pub fn loops(text: &str) -> Vec<Loop> {
 mod tests {
     #[test]
     fn loops_know_their_lines_counters_and_scopes() {
-        let text = "for epoch, _ in x:\n    @wrap\n    def f():\n        while a:\n            [b for b in c]\n";
-        let found: Vec<_> = super::loops(text).into_iter().map(|l| (l.first_line, l.counter, l.scope_line)).collect();
+        let text =
+            "for epoch, _ in x:\n    @wrap\n    def f():\n        while a:\n            [b for b in c]\n";
+        let found: Vec<_> =
+            super::loops(text).into_iter().map(|l| (l.first_line, l.counter, l.scope_line)).collect();
         assert_eq!(found, [(1, Some("epoch".into()), 0), (4, None, 2), (5, None, 2)]);
     }
 }

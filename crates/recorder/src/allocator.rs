@@ -1,0 +1,57 @@
+//! Keeps the recorder's own memory out of the program's malloc heap. Its small, long-lived blocks
+//! would otherwise land between the program's large ones, and cause or hide fragmentation.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use dlmalloc::Dlmalloc;
+
+use crate::lock::Lock;
+
+pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
+
+/// The extension module's global allocator: a private heap in a watched program, else the system's.
+pub struct Allocator;
+
+/// Decided at the first allocation, and never again.
+fn private() -> bool {
+    static CHOICE: AtomicU8 = AtomicU8::new(0);
+    if CHOICE.load(Ordering::Relaxed) == 0 {
+        // SAFETY: the name is a C string, and the result is only compared with null.
+        let watched = unsafe { !libc::getenv(crate::settings::RECORDING.as_ptr()).is_null() };
+        let _ = CHOICE.compare_exchange(0, 1 + u8::from(watched), Ordering::Relaxed, Ordering::Relaxed);
+    }
+    CHOICE.load(Ordering::Relaxed) == 2
+}
+
+// SAFETY: every call goes to the same one of two correct allocators, with its arguments unchanged.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe {
+            if private() { HEAP.lock().malloc(layout.size(), layout.align()) } else { System.alloc(layout) }
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe {
+            if private() {
+                HEAP.lock().free(block, layout.size(), layout.align())
+            } else {
+                System.dealloc(block, layout)
+            }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe {
+            if private() {
+                HEAP.lock().realloc(block, layout.size(), layout.align(), size)
+            } else {
+                System.realloc(block, layout, size)
+            }
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Everything that is known inside one process, behind one lock. Hooks enter here without the GIL,
+//! so nothing in this file may call Python; what needs more is handed back as [`Chores`].
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use whyoom_evidence::units::MIB;
+use whyoom_evidence::{Activity, Bytes, Device, HostSample, OutOfMemory, PhaseKind, Process, StackId, Step};
+
+use crate::errands::{self, Chores};
+use crate::host::HostSampler;
+use crate::ledger::{Ledger, When};
+use crate::lock::Lock;
+use crate::native::NativeSampler;
+use crate::python::{Layout, api};
+use crate::schedule::{Level, Schedule};
+use crate::segments::Segments;
+use crate::settings::Settings;
+use crate::stacks::StackTable;
+use crate::steps::{Change, Place, Sighting, Steps};
+
+/// Checkpoints are this far apart at first, then a tenth of the run so far, up to the longest.
+const CHECKPOINT_GAPS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
+/// A plain loop may be start-up, so `--steps` ends it only once it has run this long.
+const PLAIN_PATIENCE: Duration = Duration::from_secs(5);
+
+pub static RECORDER: Lock<Option<Recorder>> = Lock::new(None);
+/// Hooks do nothing while this is false.
+pub static RECORDING: AtomicBool = AtomicBool::new(false);
+
+/// Runs `work` on the recorder if it is recording. A panic ends the recording, not the program.
+#[inline]
+pub fn with<T: Default>(work: impl FnOnce(&mut Recorder) -> T) -> T {
+    if !RECORDING.load(Ordering::Relaxed) {
+        return T::default();
+    }
+    let mut guard = RECORDER.lock();
+    let Some(recorder) = guard.as_mut() else { return T::default() };
+    catch_unwind(AssertUnwindSafe(|| work(recorder))).unwrap_or_else(|_| {
+        RECORDING.store(false, Ordering::Relaxed);
+        recorder.add_gap("the recorder met an internal error and stopped; later steps are missing".into());
+        T::default()
+    })
+}
+
+pub struct Recorder {
+    pub settings: Settings,
+    pub layout: Option<Layout>,
+    /// What its files are named after.
+    pub key: String,
+    /// The plain fields of the evidence; [`Self::snapshot`] adds the rest.
+    pub process: Process,
+    pub stacks: StackTable,
+    pub steps: Steps,
+    pub ledgers: Vec<Ledger>,
+    pub segments: Segments,
+    pub native: NativeSampler,
+    /// The place of the latest allocation that had one.
+    pub place: Option<Rc<Place>>,
+    pub allocations: u64,
+    pub censuses: u32,
+    /// Whether torch has been imported.
+    pub attached: bool,
+    last_backward: StackId,
+    host: HostSampler,
+    schedule: Schedule,
+    level: Level,
+    start: Instant,
+    first_step: Instant,
+    next_checkpoint: Duration,
+    next_layout: Step,
+}
+
+pub fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+impl Recorder {
+    pub fn new(settings: Settings, layout: Option<Layout>) -> Self {
+        let (pid, started) = (std::process::id(), now());
+        Recorder {
+            settings,
+            layout,
+            // Process ids are reused in a long run.
+            key: format!("{pid}-{:x}", (started * 1e3) as u64 & 0xff_ffff),
+            process: Process {
+                pid,
+                parent: std::os::unix::process::parent_id(),
+                started,
+                ..Process::default()
+            },
+            stacks: StackTable::default(),
+            steps: Steps::default(),
+            ledgers: vec![Ledger::new(Device::Cpu)],
+            segments: Segments::default(),
+            native: NativeSampler::default(),
+            place: None,
+            allocations: 0,
+            censuses: 0,
+            attached: false,
+            last_backward: StackId(0),
+            host: HostSampler::default(),
+            schedule: Schedule::default(),
+            level: Level::default(),
+            start: Instant::now(),
+            first_step: Instant::now(),
+            next_checkpoint: CHECKPOINT_GAPS.0,
+            next_layout: 1,
+        }
+    }
+
+    pub fn add_gap(&mut self, gap: String) {
+        if !self.process.gaps.contains(&gap) {
+            self.process.gaps.push(gap);
+        }
+    }
+
+    #[inline]
+    pub fn ledger(&mut self, device: Device) -> &mut Ledger {
+        let index =
+            self.ledgers.iter().position(|ledger| ledger.memory.device == device).unwrap_or_else(|| {
+                self.ledgers.push(Ledger::new(device));
+                self.ledgers.len() - 1
+            });
+        &mut self.ledgers[index]
+    }
+
+    #[inline]
+    pub fn read_place(&mut self) -> Option<Rc<Place>> {
+        self.stacks.read(
+            self.layout.as_ref()?,
+            api::PyGILState_GetThisThreadState(),
+            &self.settings,
+            &mut self.steps,
+        )
+    }
+
+    /// The stack to charge an allocation to, and the module that is running. Steps are found here.
+    #[inline]
+    fn locate(&mut self, device: Device, size: Bytes, chores: &mut Chores) -> (StackId, usize) {
+        let (Some(place), Some(layout)) = (self.read_place(), &self.layout) else {
+            // Autograd's device threads and OpenMP's run no Python; they work for a waiting call.
+            let waiting = self.place.as_ref().map_or(StackId(0), |place| place.stack);
+            return (
+                if device != Device::Cpu && self.last_backward.0 != 0 { self.last_backward } else { waiting },
+                0,
+            );
+        };
+        let address = |at| self.stacks.local(layout, at).map_or(0, |object| object.0);
+        let sighting = Sighting {
+            module: address(place.module_at),
+            model: address(place.model_at),
+            // The lowest digit of an int, which is at the same offset in every version.
+            batch: self.stacks.local(layout, place.batch_at).map_or(0, |number| number.field(24)),
+            size,
+        };
+        self.process.worker |= place.batch_at.is_some();
+        let change = self.steps.observe(thread_number(), &place, sighting);
+        if change != Change::default() {
+            self.on_change(change, chores);
+        }
+        match place.activity {
+            Some(Activity::Backward) if place.innermost.is_some() || self.steps.step == 0 => {
+                self.last_backward = place.stack
+            }
+            Some(Activity::Forward) if self.schedule.usual_is_due => {
+                chores.census = Some(self.schedule.usual_order())
+            }
+            _ => {}
+        }
+        let stack = place.stack;
+        self.place = Some(place);
+        (stack, sighting.module)
+    }
+
+    #[inline]
+    pub fn allocate(&mut self, device: Device, address: usize, size: Bytes, mapped: bool) -> Chores {
+        let mut chores = Chores::default();
+        let (stack, module) = self.locate(device, size, &mut chores);
+        self.allocations += 1;
+        let when = When { step: self.steps.step, phase: self.steps.phase(), order: self.allocations };
+        let ledger = self.ledger(device);
+        ledger.allocate(address, size, stack, module, mapped, when);
+        let (rise, tallest) = (ledger.live.saturating_sub(ledger.floor), ledger.tallest_rise);
+        if device != Device::Cpu {
+            self.segments.allocate(address, size, device, stack);
+        }
+        if let Some(order) = self.schedule.on_rise(when.step, rise, tallest).filter(|_| !self.process.worker)
+        {
+            chores.census = Some(order);
+        }
+        // Memory can run out before any step ends.
+        if size >= MIB {
+            chores.checkpoint |= self.checkpoint_is_due(self.start.elapsed());
+        }
+        chores
+    }
+
+    #[inline]
+    pub fn free(&mut self, device: Device, address: usize) {
+        let in_backward = self.place.as_ref().is_some_and(|place| place.activity == Some(Activity::Backward));
+        self.ledger(device).free(address, in_backward);
+    }
+
+    pub fn out_of_memory(&mut self, mut failure: OutOfMemory) -> Chores {
+        let mut chores = Chores::default();
+        let (stack, _) = self.locate(failure.device, failure.requested, &mut chores);
+        let step = self.steps.step;
+        let ledger = self.ledger(failure.device);
+        failure.moment = ledger.now(step, stack);
+        failure.capacity = failure.capacity.or(ledger.memory.capacity);
+        failure.times = self.process.oom.as_ref().map_or(0, |earlier| earlier.times) + 1;
+        chores.census = Schedule::on_out_of_memory(failure.times);
+        chores.checkpoint = chores.census.is_some();
+        self.process.oom = Some(failure);
+        self.note_layouts();
+        chores
+    }
+
+    fn note_layouts(&mut self) {
+        for ledger in &mut self.ledgers {
+            ledger.memory.segments = self.segments.layout(ledger);
+        }
+    }
+
+    fn checkpoint_is_due(&mut self, elapsed: Duration) -> bool {
+        let due = elapsed >= self.next_checkpoint;
+        if due {
+            self.next_checkpoint = elapsed + (elapsed / 10).clamp(CHECKPOINT_GAPS.0, CHECKPOINT_GAPS.1);
+        }
+        due
+    }
+
+    fn on_change(&mut self, change: Change, chores: &mut Chores) {
+        if change.restarted {
+            self.ledgers.iter_mut().for_each(Ledger::restart);
+            (self.host, self.schedule, self.next_layout) = (HostSampler::default(), Schedule::default(), 1);
+        }
+        let Some((step, phase, epoch)) = change.ended else { return };
+        self.ledgers.iter_mut().for_each(|ledger| ledger.end_step(step, phase, epoch));
+        if step == 0 {
+            self.first_step = Instant::now();
+        }
+        if step >= self.next_layout {
+            self.next_layout = step + step.div_ceil(4);
+            self.note_layouts();
+            self.segments.next_window();
+        }
+
+        let (elapsed, worker, running) =
+            (self.start.elapsed(), self.process.worker, errands::censuses_running());
+        if self.host.is_due(step, elapsed, worker) {
+            chores.watch_malloc = self.sample_host(step, elapsed, worker && running == 0);
+        }
+        self.level.tensors = self.ledgers.iter().map(|ledger| ledger.live).sum();
+        self.level.blocks = self.ledgers.iter().map(|ledger| ledger.blocks.len() as u64).sum();
+        let kind = self.steps.current_kind().unwrap_or_default();
+        chores.census = self.schedule.at_end_of_step(step, kind, self.level, worker, running);
+        chores.checkpoint = self.checkpoint_is_due(elapsed);
+        chores.count_epoch = self.steps.epoch_counter().is_some();
+
+        let counts = kind != PhaseKind::Plain || self.first_step.elapsed() > PLAIN_PATIENCE;
+        let enough = self.settings.steps.is_some_and(|steps| step >= steps && counts);
+        if !worker && (enough || self.settings.until.is_some_and(|until| now() >= until)) {
+            (self.process.stopped, self.process.steps, chores.stop) = (true, step, true);
+        }
+    }
+
+    /// Returns whether native growth has just come under suspicion.
+    fn sample_host(&mut self, step: Step, elapsed: Duration, private: bool) -> bool {
+        let cpu = &self.ledgers[0];
+        let (tensors, mapped_tensors) = (cpu.live - cpu.mapped, cpu.mapped);
+        let sample = HostSample {
+            step,
+            seconds: elapsed.as_secs_f64(),
+            tensors,
+            mapped_tensors,
+            ..HostSample::default()
+        };
+        let Some(sample) = self.host.take(sample, private) else { return false };
+        self.level.host = sample.anonymous.saturating_sub(tensors);
+        self.level.copied = sample.private_dirty.unwrap_or(self.level.copied);
+        self.native.review(&sample)
+    }
+
+    pub fn snapshot(&self) -> Process {
+        let (step, phase, epoch) = (self.steps.step, self.steps.phase(), self.steps.epoch());
+        let mut phases = self.steps.phases();
+        let steps = if self.process.stopped { self.process.steps } else { self.steps.count() };
+        // The step that had just begun when the program was stopped never ran.
+        for phase in phases.iter_mut().filter(|phase| phase.last_step > steps) {
+            (phase.steps, phase.last_step) = (phase.steps.saturating_sub(1), steps);
+        }
+        Process {
+            seconds: self.start.elapsed().as_secs_f64(),
+            steps,
+            numbering: self.steps.numbering,
+            phases,
+            descriptor_limit: crate::host::descriptor_limit(),
+            stacks: self.stacks.stacks.clone(),
+            memories: self.ledgers.iter().map(|ledger| ledger.snapshot(step, phase, epoch)).collect(),
+            host: self.host.samples.clone(),
+            native: self.native.at_highest.clone(),
+            ..self.process.clone()
+        }
+    }
+}
+
+/// A number for this thread. Unlike its address or its Python state's, it is never used again.
+#[inline]
+fn thread_number() -> usize {
+    use std::sync::atomic::AtomicUsize;
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    thread_local!(static NUMBER: usize = NEXT.fetch_add(1, Ordering::Relaxed));
+    NUMBER.with(|number| *number)
+}

@@ -1,0 +1,138 @@
+//! When to take a census. Each costs a fork, so a healthy run gets one, and a growing one a number
+//! that rises only with the logarithm of its growth.
+
+use whyoom_evidence::units::{KIB, MIB};
+use whyoom_evidence::{Bytes, Occasion, PhaseKind, Step};
+
+/// Lazy state has been built by the end of this step, and growth is measured from there.
+pub const SETTLED: Step = 2;
+/// A plain loop may yet prove to be start-up, so it gets this many turns first.
+const PLAIN_SETTLED: Step = 16;
+/// Growth that earns the first census: a quarter of what would be a finding.
+/// Any worker copies some pages as it gets going, so that takes more.
+const FIRST_GROWTH: [Bytes; 3] = [8 * MIB, 8 * MIB, 24 * MIB];
+/// Up to here each census waits for four times the growth, and beyond it for twice.
+const LARGE_GROWTH: Bytes = 512 * MIB;
+/// Slow growth is looked at after this many steps, and then after four times as many, and so on.
+const FIRST_REVIEW: Step = 48;
+const REVIEW_GROWTH: Level = Level { tensors: 256 * KIB, blocks: 24, host: 6 * MIB, copied: 0 };
+/// The least rise within one step that could be a spike.
+const SPIKE_RISE: Bytes = 48 * MIB;
+/// Censuses under way at once. A simulated loop can be over before the first has finished.
+const MOST_RUNNING: u32 = 3;
+
+/// How much a process holds between steps.
+#[derive(Clone, Copy, Default)]
+pub struct Level {
+    pub tensors: Bytes,
+    pub blocks: u64,
+    /// Everything else.
+    pub host: Bytes,
+    /// A worker's own copies of its parent's pages, and whatever else it does not share.
+    pub copied: Bytes,
+}
+
+/// A census to take, and the slot of the recording that it goes into.
+#[derive(Clone, Copy)]
+pub struct Order {
+    pub occasion: Occasion,
+    pub slot: u32,
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    base: Option<Level>,
+    at_last_census: Level,
+    /// The growth of tensors, of the rest and of copied pages that will earn the next census.
+    next_growth: [Bytes; 3],
+    next_review: Step,
+    growths: u32,
+    /// The surest kind of step that has had its usual census, and the steps seen of a surer one.
+    usual: (Option<PhaseKind>, Step),
+    /// The usual census is to be taken in the next call of the model.
+    pub usual_is_due: bool,
+    peaks: u32,
+    peak_step: Step,
+}
+
+impl Schedule {
+    pub fn at_end_of_step(
+        &mut self,
+        step: Step,
+        kind: PhaseKind,
+        level: Level,
+        worker: bool,
+        running: u32,
+    ) -> Option<Order> {
+        if step < SETTLED {
+            return None;
+        }
+        let base = *self.base.get_or_insert_with(|| {
+            (self.at_last_census, self.next_growth, self.next_review) = (level, FIRST_GROWTH, FIRST_REVIEW);
+            level
+        });
+        if !worker && self.usual.0 < Some(kind) {
+            self.usual.1 += 1;
+            if kind >= PhaseKind::Evaluation {
+                (self.usual, self.usual_is_due) = ((Some(kind), 0), true);
+            } else if kind == PhaseKind::Data || self.usual.1 >= PLAIN_SETTLED {
+                self.usual = (Some(kind), 0);
+                return Some(self.usual_order());
+            }
+        }
+        if running >= MOST_RUNNING {
+            return None;
+        }
+
+        let growth = [
+            level.tensors.saturating_sub(base.tensors),
+            level.host.saturating_sub(base.host),
+            level.copied.saturating_sub(base.copied),
+        ];
+        let mut due = growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
+        if step >= self.next_review && !worker {
+            self.next_review = step * 4;
+            let last = self.at_last_census;
+            due |= level.tensors >= last.tensors + REVIEW_GROWTH.tensors
+                || level.blocks >= last.blocks + REVIEW_GROWTH.blocks
+                || level.host >= last.host + REVIEW_GROWTH.host;
+        }
+        due.then(|| {
+            for (next, growth) in self.next_growth.iter_mut().zip(growth) {
+                while *next <= growth {
+                    *next *= if *next < LARGE_GROWTH { 4 } else { 2 };
+                }
+            }
+            self.at_last_census = level;
+            self.growths += 1;
+            // The first is kept to compare with; the rest take turns.
+            Order {
+                occasion: Occasion::Growth,
+                slot: if self.growths == 1 { 2 } else { 3 + self.growths % 4 },
+            }
+        })
+    }
+
+    pub fn usual_order(&mut self) -> Order {
+        self.usual_is_due = false;
+        Order { occasion: Occasion::Usual, slot: u32::from(self.usual.0 == Some(PhaseKind::Training)) }
+    }
+
+    /// Whether a step that has risen this far needs looking at.
+    #[inline]
+    pub fn on_rise(&mut self, step: Step, rise: Bytes, tallest_before: Bytes) -> Option<Order> {
+        (rise >= SPIKE_RISE && rise >= 2 * tallest_before && step > SETTLED && step != self.peak_step).then(
+            || {
+                (self.peak_step, self.peaks) = (step, self.peaks + 1);
+                Order { occasion: Occasion::Peak, slot: 7 + self.peaks % 2 }
+            },
+        )
+    }
+
+    /// A program may catch the error and try again without end.
+    pub fn on_out_of_memory(times: u64) -> Option<Order> {
+        (times <= 2 || times.is_power_of_two()).then_some(Order { occasion: Occasion::OutOfMemory, slot: 9 })
+    }
+
+    pub const REQUEST: Order = Order { occasion: Occasion::Request, slot: 10 };
+}

@@ -1,0 +1,54 @@
+//! What the supervising process tells the recorder, through the environment.
+
+use std::ffi::CStr;
+use std::path::PathBuf;
+
+/// The recording's folder.
+pub const RECORDING: &CStr = c"WHYOOM_RECORDING";
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub folder: PathBuf,
+    /// Stop the program after this many steps,
+    pub steps: Option<u64>,
+    /// or at this time, in seconds since 1970.
+    pub until: Option<f64>,
+    /// Files under these folders are not the user's own.
+    pub library_folders: Vec<String>,
+}
+
+impl Settings {
+    pub fn from_environment(library_folders: Vec<String>) -> Option<Self> {
+        Some(Settings {
+            folder: std::env::var_os(RECORDING.to_str().ok()?)?.into(),
+            steps: variable("WHYOOM_STEPS"),
+            until: variable("WHYOOM_UNTIL"),
+            library_folders,
+        })
+    }
+
+    pub fn is_users(&self, file: &str) -> bool {
+        const LIBRARY_PARTS: [&str; 3] = ["/site-packages/", "/dist-packages/", "/torchinductor_"];
+        if file.starts_with('<') {
+            return file == "<stdin>" || file.starts_with("<ipython-input");
+        }
+        !LIBRARY_PARTS.iter().any(|part| file.contains(part))
+            && !self
+                .library_folders
+                .iter()
+                .any(|folder| file.strip_prefix(folder).is_some_and(|f| f.starts_with('/')))
+    }
+}
+
+/// The rank that a launcher gave this process. Read late, since `mp.spawn` children set it themselves.
+pub fn rank() -> Option<u32> {
+    let slurm_task = || variable("SLURM_PROCID").filter(|_| variable::<u32>("SLURM_NTASKS") > Some(1));
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"]
+        .into_iter()
+        .find_map(variable)
+        .or_else(slurm_task)
+}
+
+fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
+    std::env::var(name).ok()?.parse().ok()
+}

@@ -1,0 +1,219 @@
+//! Turns a thread's live frames into a [`Place`]. A place is worked out once; after that it costs
+//! one pass over the frames and one look-up.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use whyoom_evidence::{Activity, Frame as Line, StackId, Stacks};
+use whyoom_source::loops::{Loop as LoopRange, loops};
+
+use crate::python::{Code, Frame, Layout, Obj, api};
+use crate::settings::Settings;
+use crate::steps::{Level, LoopId, LoopInfo, Place, Steps};
+
+/// Runaway recursion or generated code can make new stacks for ever. Past these, the cache of
+/// places starts again, and new stacks end at their deepest known caller.
+const MOST_PLACES: usize = 30_000;
+const MOST_STACKS: usize = 200_000;
+/// Larger files are generated, and not worth parsing or keeping.
+pub const LARGEST_SOURCE: u64 = 2 << 20;
+
+#[derive(Default)]
+pub struct StackTable {
+    pub stacks: Stacks,
+    /// The user's files that have been read, and not yet put into the recording.
+    pub unsaved: Vec<(String, String)>,
+    places: FxHashMap<u64, Rc<Place>>,
+    codes: FxHashMap<Obj, Rc<Code>>,
+    lines: FxHashMap<Line, u32>,
+    nodes: FxHashMap<(StackId, u32), StackId>,
+    loops: FxHashMap<String, Rc<Vec<LoopRange>>>,
+    serial: u32,
+    /// The frames of the latest reading, innermost first.
+    frames: Vec<Frame>,
+}
+
+impl StackTable {
+    /// Where this thread is; `None` if it runs no Python.
+    #[inline]
+    pub fn read(
+        &mut self,
+        layout: &Layout,
+        thread: api::ThreadState,
+        settings: &Settings,
+        steps: &mut Steps,
+    ) -> Option<Rc<Place>> {
+        self.frames.clear();
+        let mut hash = 0_u64;
+        for frame in layout.frames(thread) {
+            self.frames.push(frame);
+            hash = (hash.rotate_left(23) ^ layout.position(frame) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
+        if self.frames.is_empty() {
+            return None;
+        }
+        if let Some(place) = self.places.get(&hash) {
+            return Some(place.clone());
+        }
+        if self.places.len() == MOST_PLACES {
+            self.places.clear();
+        }
+        let place = Rc::new(self.resolve(layout, settings, steps));
+        self.places.insert(hash, place.clone());
+        Some(place)
+    }
+
+    /// A variable of the latest reading, by the frame's depth and its slot.
+    #[inline]
+    pub fn local(&self, layout: &Layout, at: Option<(usize, usize)>) -> Option<Obj> {
+        let (depth, slot) = at?;
+        layout.local(*self.frames.get(depth)?, slot)
+    }
+
+    /// A dead code object's address may be reused, so nothing may be remembered by it.
+    pub fn forget(&mut self, code: Obj) {
+        if self.codes.remove(&code).is_some() {
+            self.places.clear();
+        }
+    }
+
+    /// Gives the text of code that has no file, such as a notebook's cell.
+    pub fn add_source(&mut self, file: String, text: String) {
+        self.loops.insert(file.clone(), Rc::new(loops(&text)));
+        self.unsaved.push((file, text));
+    }
+
+    #[cold]
+    fn resolve(&mut self, layout: &Layout, settings: &Settings, steps: &mut Steps) -> Place {
+        self.serial += 1;
+        let mut place = Place { serial: self.serial, ..Place::default() };
+        // Below a model, loader or backward call, loops and calls say nothing about steps.
+        let mut opaque = false;
+        for depth in (0..self.frames.len()).rev() {
+            let frame = self.frames[depth];
+            let (address, Some(offset)) = (layout.code(frame), layout.offset(frame)) else { continue };
+            let code = self.codes.entry(address).or_insert_with(|| Rc::new(layout.describe(address))).clone();
+            let (file, function) = (code.file.clone(), code.function.clone());
+            let line = Line { user: settings.is_users(&file), file, function, line: layout.line(frame) };
+            let slot_of = |name: &str| layout.local_names(address).iter().rposition(|found| found == name);
+
+            let activity = line.activity().or((line.function == "forward").then_some(Activity::Forward));
+            if activity == Some(Activity::WorkerLoop) {
+                // A forked worker still has its parent's frames, which have nothing to do with it.
+                place = Place {
+                    serial: self.serial,
+                    batch_at: slot_of("idx").map(|slot| (depth, slot)),
+                    ..Place::default()
+                };
+                let stack = self.extend(StackId(0), &line);
+                place.innermost = Some(steps.add_loop(LoopInfo { stack, ..LoopInfo::default() }));
+                opaque = false;
+            }
+            if line.function == "_call_impl" && activity.is_some() {
+                place.module_at = slot_of("self").map(|slot| (depth, slot));
+                place.model_at = place.model_at.or(place.module_at);
+            }
+            if !opaque && activity.is_some() {
+                (opaque, place.activity) = (true, activity);
+            }
+            if !opaque {
+                let around = place.innermost;
+                self.enter_loops(&mut place, &line, &code, address, layout, steps);
+                place.levels.push(Level { code: address.0, offset, around, innermost: place.innermost });
+            } else if line.user {
+                self.loops_of(&line);
+            }
+            place.stack = self.extend(place.stack, &line);
+        }
+        place
+    }
+
+    /// Takes `place` into the loops that one frame is in.
+    fn enter_loops(
+        &mut self,
+        place: &mut Place,
+        line: &Line,
+        code: &Code,
+        address: Obj,
+        layout: &Layout,
+        steps: &mut Steps,
+    ) {
+        // A thread that serves one request is one turn of a loop that is somewhere else. Typed or
+        // piped code has no text to find loops in.
+        let is_thread = line.function == "_bootstrap" && line.file.ends_with("threading.py");
+        if is_thread || (line.file == "<stdin>" && !code.has_locals) {
+            let stack = self.extend(place.stack, &Line { line: code.first_line, ..line.clone() });
+            place.innermost =
+                Some(steps.add_loop(LoopInfo { stack, user: line.user, ..LoopInfo::default() }));
+            return;
+        }
+        let own_frame = code.function.ends_with("comp>") || code.function == "<genexpr>";
+        let scope_line = if code.has_locals { code.first_line } else { 0 };
+        for range in self
+            .loops_of(line)
+            .iter()
+            .filter(|range| (range.first_line..=range.last_line).contains(&line.line))
+        {
+            let ours = match (own_frame, range.comprehension) {
+                (true, comprehension) => comprehension && range.first_line == code.first_line,
+                // Comprehensions have had no frame of their own since 3.12.
+                (false, comprehension) => {
+                    range.scope_line == scope_line && (!comprehension || layout.minor >= 12)
+                }
+            };
+            if ours {
+                let stack = self.extend(place.stack, &Line { line: range.first_line, ..line.clone() });
+                let id: LoopId = steps.add_loop(LoopInfo {
+                    stack,
+                    parent: place.innermost,
+                    user: line.user,
+                    generator: code.generator,
+                    comprehension: range.comprehension,
+                    counter: range.counter.clone().map(|name| (address.0, name)),
+                });
+                place.innermost = Some(id);
+            }
+        }
+    }
+
+    fn loops_of(&mut self, line: &Line) -> Rc<Vec<LoopRange>> {
+        if let Some(known) = self.loops.get(&line.file) {
+            return known.clone();
+        }
+        // Imports and torch's own helpers never hold the program's main loop.
+        let wanted = line.user || !(line.file.contains("/torch/") || line.file.starts_with('<'));
+        let text = wanted.then(|| read_source(&line.file)).flatten();
+        let found = Rc::new(text.as_deref().map(loops).unwrap_or_default());
+        self.unsaved.extend(text.filter(|_| line.user).map(|text| (line.file.clone(), text)));
+        self.loops.insert(line.file.clone(), found.clone());
+        found
+    }
+
+    fn extend(&mut self, caller: StackId, line: &Line) -> StackId {
+        let full = self.stacks.nodes.len() >= MOST_STACKS;
+        let frame = match self.lines.get(line) {
+            Some(&frame) => frame,
+            None if full => return caller,
+            None => {
+                self.stacks.frames.push(line.clone());
+                self.lines.insert(line.clone(), self.stacks.frames.len() as u32 - 1);
+                self.stacks.frames.len() as u32 - 1
+            }
+        };
+        match self.nodes.get(&(caller, frame)) {
+            Some(&stack) => stack,
+            None if full => caller,
+            None => *self.nodes.entry((caller, frame)).or_insert(self.stacks.push(caller, frame)),
+        }
+    }
+}
+
+/// The text of a regular file. A pipe, as in `python <(…)`, is the program's to read.
+pub fn read_source(file: &str) -> Option<String> {
+    std::fs::metadata(file).ok().filter(|about| about.is_file() && about.len() <= LARGEST_SOURCE)?;
+    let bytes = std::fs::read(file).ok()?;
+    Some(
+        String::from_utf8(bytes)
+            .unwrap_or_else(|latin1| latin1.into_bytes().into_iter().map(char::from).collect()),
+    )
+}

@@ -1,0 +1,19 @@
+//! What Linux says about memory, read from `/proc` and `/sys`. Both the recorder and the
+//! supervising process ask; where a file is missing, the answer is `None`.
+
+mod limit;
+mod process;
+
+pub use limit::*;
+pub use process::*;
+
+use whyoom_evidence::Bytes;
+
+/// The number after `name` in one of the kernel's tables, in bytes if it is given in kB.
+fn field(table: &str, name: &str) -> Option<Bytes> {
+    table.lines().find_map(|line| {
+        let mut words = line.strip_prefix(name)?.strip_prefix([':', ' '])?.split_whitespace();
+        let value: u64 = words.next()?.parse().ok()?;
+        Some(if words.next() == Some("kB") { value * 1024 } else { value })
+    })
+}

@@ -1,0 +1,96 @@
+//! The memory of one process, and the processes below it.
+
+use std::fs::{read_dir, read_to_string};
+
+use whyoom_evidence::Bytes;
+
+use crate::field;
+
+/// What a census child calls itself, so that it can be left out of the accounts.
+pub const CENSUS_NAME: &str = "whyoom-census";
+
+/// Resident memory by kind.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resident {
+    pub anonymous: Bytes,
+    pub shared: Bytes,
+    pub files: Bytes,
+}
+
+/// This process's resident memory, from counters: cheap at any size.
+pub fn resident() -> Option<Resident> {
+    let table = read_to_string("/proc/self/status").ok()?;
+    let [anonymous, shared, files] = ["RssAnon", "RssShmem", "RssFile"].map(|name| field(&table, name));
+    Some(Resident { anonymous: anonymous?, shared: shared?, files: files? })
+}
+
+/// A process's fair share of the pages that it maps. This walks its page tables.
+pub fn proportional(pid: u32) -> Option<Resident> {
+    let table = read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let [anonymous, shared, files] = ["Pss_Anon", "Pss_Shmem", "Pss_File"].map(|name| field(&table, name));
+    Some(Resident { anonymous: anonymous?, shared: shared?, files: files? })
+}
+
+/// Written pages that no other process shares. This walks the page tables.
+pub fn private_dirty() -> Option<Bytes> {
+    field(&read_to_string("/proc/self/smaps_rollup").ok()?, "Private_Dirty")
+}
+
+pub fn open_descriptors() -> u64 {
+    // Since Linux 6.2 the folder's size is the count.
+    match std::fs::metadata("/proc/self/fd").map(|folder| folder.len()) {
+        Ok(count @ 1..) => count,
+        _ => read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64),
+    }
+}
+
+/// The number of anonymous executable mappings.
+pub fn code_mappings() -> u64 {
+    let maps = read_to_string("/proc/self/maps").unwrap_or_default();
+    let generated = |line: &&str| {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        words.len() == 5 && words[1].contains('x')
+    };
+    maps.lines().filter(generated).count() as u64
+}
+
+pub fn is_census(pid: u32) -> bool {
+    // A zombie holds no memory and has nothing left to write.
+    read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| {
+        stat.split_once(&format!("({CENSUS_NAME}) ")).is_some_and(|(_, rest)| !rest.starts_with('Z'))
+    })
+}
+
+/// `pid` and every process below it.
+pub fn tree(pid: u32) -> Vec<u32> {
+    let parent_of = |pid: u32| -> Option<u32> {
+        let stat = read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()
+    };
+    let numbered = |folder: String| {
+        read_dir(folder)
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok())
+    };
+    // Not every kernel lists a thread's children; without that, every process has to be asked.
+    let listed = std::path::Path::new(&format!("/proc/{pid}/task/{pid}/children")).exists();
+    let everyone: Vec<(u32, u32)> = if listed {
+        Vec::new()
+    } else {
+        numbered("/proc".into()).filter_map(|p| Some((p, parent_of(p)?))).collect()
+    };
+
+    let (mut found, mut next) = (vec![pid], 0);
+    while let Some(&parent) = found.get(next) {
+        next += 1;
+        found.extend(everyone.iter().filter(|(_, of)| *of == parent).map(|(child, _)| child));
+        for task in numbered(format!("/proc/{parent}/task")).filter(|_| listed) {
+            let children = read_to_string(format!("/proc/{parent}/task/{task}/children")).unwrap_or_default();
+            found.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
+        }
+    }
+    found.sort_unstable();
+    found.dedup();
+    found
+}
