@@ -5,6 +5,8 @@ mod check;
 pub mod output;
 #[cfg(target_os = "linux")]
 pub mod rehearsal;
+#[cfg(target_os = "linux")]
+pub mod run;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,14 +32,19 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program, and say what leaks or peaks, who holds it and which line to change
+    #[cfg(target_os = "linux")]
+    Run(run::Arguments),
     /// Find memory mistakes in source code, without running it
     Check(check::Options),
 }
 
-/// Runs the command line `arguments`, program name included, and returns the exit status.
-pub fn main(arguments: Vec<OsString>, _installation: &Installation) -> u8 {
-    match Arguments::try_parse_from(arguments) {
+/// Runs `command_line`, program name included, and returns the exit status.
+pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
+    match Arguments::try_parse_from(&command_line) {
         Ok(arguments) => match arguments.command {
+            #[cfg(target_os = "linux")]
+            Command::Run(options) => run::main(options, &command_line, installation),
             Command::Check(options) => check::run(&options),
         },
         Err(error) => {

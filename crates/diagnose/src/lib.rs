@@ -1,8 +1,18 @@
 //! From evidence to findings. Diagnosis is a pure function of a recording: it reads no files and
 //! knows nothing of interpreters or terminals, so it works as well after the program was killed.
 
+mod causes;
 mod crash;
+mod holders;
+mod memories;
+mod merge;
 mod model;
+mod peak;
+mod scene;
+mod thresholds;
+mod trend;
+mod verdict;
 
 pub use crash::explain_crash;
 pub use model::*;
+pub use verdict::diagnose;

@@ -219,6 +219,12 @@ pub struct Finding {
     /// Lines of source to show.
     #[serde(skip)]
     pub marks: Vec<Mark>,
+    /// Whether no later step could clear it, so that it may be told while the program runs.
+    #[serde(skip)]
+    pub certain: bool,
+    /// Whether it made an allocation fail.
+    #[serde(skip)]
+    pub fatal: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]

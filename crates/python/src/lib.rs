@@ -3,12 +3,23 @@
 
 use pyo3::prelude::*;
 
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: whyoom_recorder::Allocator = whyoom_recorder::Allocator;
+
+#[cfg(target_os = "linux")]
+mod recording;
+
 #[pymodule]
 mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
     use pyo3::prelude::*;
+
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use super::recording::{finish, note_exception, start};
 
     /// Runs the `whyoom` command and returns its exit status.
     #[pyfunction]

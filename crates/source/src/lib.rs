@@ -8,8 +8,8 @@ pub mod culprit;
 mod document;
 mod edit;
 mod encoding;
-mod notebook;
 pub mod loops;
+mod notebook;
 mod rules;
 mod syntax;
 

@@ -154,11 +154,7 @@ impl Steps {
     pub fn epoch_counter(&self) -> Option<&(usize, String)> {
         let current = &self.loops[self.current?.0];
         let outer = &self.loops[current.info.parent?.0];
-        outer
-            .info
-            .counter
-            .as_ref()
-            .filter(|_| outer.info.user && current.entries < 2 && outer.phase.is_none())
+        outer.info.counter.as_ref().filter(|_| outer.info.user && current.entries < current.counted.0.max(2))
     }
 
     /// Notes the address of the value that [`Self::epoch_counter`] has now.
@@ -186,7 +182,7 @@ impl Steps {
         } else {
             // Starting a loader's pass is on the loop's first line, but happens before its turns.
             let is_turn = |place: &Place| {
-                place.innermost == Some(innermost) && place.activity != Some(Activity::NewPass)
+                self.encloses(innermost, place.innermost) && place.activity != Some(Activity::NewPass)
             };
             self.loops[innermost.0].varied =
                 !stayed && is_turn(place) && last.as_deref().is_some_and(is_turn);

@@ -78,9 +78,10 @@ impl Place {
 pub(super) struct Repeats {
     /// The order in which the call's allocations were first seen.
     order: FxHashMap<(u32, usize), usize>,
-    first_size: Bytes,
+    last_size: Bytes,
     last: usize,
-    /// The latest allocation that the first one has followed: the end of the sequence.
+    /// The first and last allocations of the sequence, as far as they are known.
+    start: usize,
     end: usize,
     seen: usize,
 }
@@ -89,11 +90,12 @@ impl Repeats {
     /// The sequence is taken as known after this many allocations, so that a rare branch at its end
     /// does not become its end.
     const LEARNING: usize = 4096;
+    const STUTTER: usize = 3;
 
     pub fn starts_again(&mut self, place: &Place, sighting: Sighting, same_call: bool) -> bool {
         if !same_call {
             self.order.clear();
-            (self.first_size, self.end, self.seen) = (sighting.size, 0, 0);
+            (self.start, self.end, self.seen) = (usize::MAX, 0, 0);
         }
         let next = self.order.len();
         let key = (place.serial, sighting.module);
@@ -104,14 +106,18 @@ impl Repeats {
         };
         let before = std::mem::replace(&mut self.last, now);
         self.seen += 1;
-        let repeatable = matches!(place.activity, None | Some(Activity::Forward | Activity::NextBatch));
-        let again = same_call
-            && repeatable
-            && now == 0
-            && before >= self.end
-            && (before > 0 || sighting.size == self.first_size);
+        let may_start = match place.activity {
+            None | Some(Activity::Forward) => now == 0,
+            // A loader's first batch begins with things that it does only once, such as shuffling.
+            Some(Activity::NextBatch) => now <= before && now <= self.start,
+            _ => false,
+        };
+        // One operator may allocate the same thing a few times over.
+        let is_alone = sighting.size == std::mem::replace(&mut self.last_size, sighting.size)
+            && self.seen > now + Self::STUTTER;
+        let again = same_call && may_start && before >= self.end && (before > now || is_alone);
         if again && self.seen < Self::LEARNING {
-            self.end = before;
+            (self.start, self.end) = (now, before);
         }
         again
     }

@@ -1,0 +1,108 @@
+//! `whyoom run`: start a program with the recorder in it, watch it from outside, and report.
+
+mod cards;
+pub mod folder;
+pub mod launch;
+mod live;
+mod signals;
+mod tree;
+pub mod watch;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use whyoom_diagnose::{Verdict, diagnose};
+use whyoom_evidence::{Ending, store};
+
+use crate::Installation;
+use crate::output::{OutputOptions, Stream, print_error};
+use crate::rehearsal::{Rehearsal, RehearsalOptions};
+use launch::{Launch, Limits, Target};
+
+/// The exit status when whyoom could not start the program.
+pub const NOT_STARTED: u8 = 125;
+const STRICT_PROBLEM: u8 = 3;
+const STRICT_INCONCLUSIVE: u8 = 4;
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "whyoom run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...\n       whyoom run [OPTIONS] -- COMMAND..."
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    reports: OutputOptions,
+    /// Keep the recording in a new folder under DIR; several machines may share it [default: .whyoom]
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// If the program succeeds, exit 3 on a problem and 4 if inconclusive
+    #[arg(long)]
+    strict: bool,
+    /// Stop the program after N steps
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Stop the program after this long, such as 90s, 10m or 1h30m
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    rehearsal: RehearsalOptions,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a length of time such as 90s, 10m or 1h30m".into())
+}
+
+/// `command_line` is the whole of it, since only that shows whether `--` came before the program.
+pub fn main(arguments: Arguments, command_line: &[OsString], installation: &Installation) -> u8 {
+    let start = || {
+        arguments.reports.check()?;
+        let program = arguments.target.resolve(command_line, installation)?;
+        let folder = folder::create(arguments.output.as_deref())?;
+        let limits = Limits { steps: arguments.steps, duration: arguments.duration };
+        let launch = Launch::new(&program, &folder, limits, installation);
+        let ending = if arguments.rehearsal.simulates() {
+            Rehearsal::prepare(&arguments.rehearsal, installation, &folder)
+                .and_then(|rehearsal| watch::rehearse(launch, &rehearsal, true))
+        } else {
+            watch::watch(launch, true)
+        };
+        let ending = ending.inspect_err(|_| drop(std::fs::remove_dir_all(&folder)))?;
+        anyhow::Ok((folder, ending))
+    };
+    let (folder, ending) = match start() {
+        Ok(ended) => ended,
+        Err(error) => {
+            print_error(&error);
+            return NOT_STARTED;
+        }
+    };
+
+    // From here on, whatever goes wrong with the report, the exit status is the program's.
+    let report = || {
+        let run = store::read(&folder)
+            .map_err(|error| anyhow::anyhow!("the recording was lost, so there is no report: {error}"))?;
+        let report = diagnose(&[run]);
+        let _ = Stream::Stderr.print("\n");
+        arguments.reports.deliver(&report, Stream::Stderr).unwrap_or_else(|error| print_error(&error));
+        anyhow::Ok(report.verdict)
+    };
+    let verdict = std::panic::catch_unwind(std::panic::AssertUnwindSafe(report))
+        .ok()
+        .and_then(|made| made.inspect_err(print_error).ok());
+    if arguments.output.is_none() {
+        folder::prune();
+    }
+    match (ending, verdict.unwrap_or(Verdict::Inconclusive)) {
+        (Ending::Signal(signal), _) => signals::die_of(signal),
+        (Ending::Exit(status @ 1..), _) => status as u8,
+        (_, Verdict::Problem) if arguments.strict => STRICT_PROBLEM,
+        (_, Verdict::Inconclusive) if arguments.strict => STRICT_INCONCLUSIVE,
+        _ => 0,
+    }
+}

@@ -1,0 +1,127 @@
+//! Signals reach the program once, as if whyoom were not there.
+
+#![allow(unsafe_code)]
+
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, sigset_t};
+
+const PASSED_ON: [c_int; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
+/// A scheduler signals a job's processes one by one; this is long enough for it to reach them all.
+const SPREAD: Duration = Duration::from_millis(40);
+
+/// Holds signals back from this process for as long as it lives.
+pub struct Signals {
+    waited: sigset_t,
+    before: sigset_t,
+    /// A process beside the program that does nothing. A signal that it got too was sent to the
+    /// whole group or job, so the program has it already.
+    witness: Option<Child>,
+}
+
+impl Signals {
+    pub fn hold() -> Self {
+        // SAFETY: the sets are valid, and empty when zeroed.
+        let (waited, before) = unsafe {
+            let (mut waited, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+            for signal in PASSED_ON.into_iter().chain([SIGCHLD]) {
+                libc::sigaddset(&mut waited, signal);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &waited, &mut before);
+            (waited, before)
+        };
+        let mut signals = Signals { waited, before, witness: None };
+        signals.replace_witness();
+        signals
+    }
+
+    fn start_with_mask(command: &mut Command, mask: sigset_t) {
+        // SAFETY: setting the mask is safe between fork and exec.
+        unsafe {
+            command
+                .pre_exec(move || Ok(_ = libc::sigprocmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut())))
+        };
+    }
+
+    /// Has `command` start with the signals that whyoom started with.
+    pub fn release_in(&self, command: &mut Command) {
+        Self::start_with_mask(command, self.before);
+    }
+
+    fn replace_witness(&mut self) {
+        self.dismiss_witness();
+        // It waits on a pipe, and so ends with whyoom however that ends.
+        let mut command = Command::new("cat");
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        Self::start_with_mask(&mut command, self.waited);
+        self.witness = command.spawn().ok();
+    }
+
+    fn dismiss_witness(&mut self) {
+        if let Some(mut witness) = self.witness.take() {
+            let _ = witness.kill();
+            let _ = witness.wait();
+        }
+    }
+
+    fn witness_got(&self, signal: c_int) -> Option<bool> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.witness.as_ref()?.id())).ok()?;
+        let pending = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())?;
+        Some(pending >> (signal - 1) & 1 == 1)
+    }
+
+    /// Waits for a child to end or for `patience` to pass. A signal meant for `program` is passed on,
+    /// and returned.
+    pub fn wait(&mut self, program: u32, patience: Duration) -> Option<c_int> {
+        let time =
+            libc::timespec { tv_sec: patience.as_secs() as _, tv_nsec: patience.subsec_nanos().into() };
+        // SAFETY: all three pointers are to valid structures.
+        let (signal, info) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            (libc::sigtimedwait(&self.waited, &mut info, &time), info)
+        };
+        if !PASSED_ON.contains(&signal) {
+            return None;
+        }
+        std::thread::sleep(SPREAD);
+        let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP;
+        if !self.witness_got(signal).unwrap_or(from_terminal) {
+            send(program, signal);
+        }
+        self.replace_witness();
+        Some(signal)
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        self.dismiss_witness();
+        let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the sets are valid. What is still pending was meant for the program, and must not
+        // cost the report.
+        unsafe {
+            while libc::sigtimedwait(&self.waited, std::ptr::null_mut(), &now) > 0 {}
+            libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut());
+        }
+    }
+}
+
+pub fn send(pid: u32, signal: c_int) {
+    // SAFETY: sending a signal touches no memory.
+    unsafe { libc::kill(pid as libc::pid_t, signal) };
+}
+
+/// Ends whyoom as the program ended, so that its parent sees the same status.
+pub fn die_of(signal: c_int) -> u8 {
+    // SAFETY: these calls only prepare this process's own end, without a core file of its own.
+    unsafe {
+        libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    128 + signal as u8
+}

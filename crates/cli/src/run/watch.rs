@@ -1,0 +1,143 @@
+//! The supervising loop: from starting the program until its recording is complete.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use whyoom_evidence::{Ending, store};
+use whyoom_system::{Limits, is_census};
+
+use super::cards::Cards;
+use super::launch::Launch;
+use super::live::Announcer;
+use super::signals::{self, Signals};
+use super::tree;
+use crate::rehearsal::Rehearsal;
+
+/// Sampling the tree stalls the program's own `mmap` calls, so it gets one part in this many of the time.
+const SAMPLING_SHARE: u32 = 200;
+const SAMPLE_GAP: Duration = Duration::from_millis(200);
+/// The first look for findings; later ones come after a quarter more of the run each time.
+const FIRST_LOOK: Duration = Duration::from_secs(8);
+/// A program that was asked to stop gets this long before SIGTERM, and as long again before SIGKILL.
+const GRACE: Duration = Duration::from_secs(10);
+/// No census outlives its own time limit.
+const LONGEST_CENSUS: Duration = Duration::from_secs(62);
+
+/// Runs the program to its end, and completes its recording. With `announce`, findings are printed
+/// on the way. It fails only if the program could not be started.
+pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
+    let Launch { mut command, mut job, folder, limits } = launch;
+    let host = Limits::of_this_process();
+    let kills_before = host.oom_kills();
+    job.limit = host.limit();
+    store::write_job(&folder, &job).with_context(|| {
+        format!("cannot write to {}; name another folder with --output", folder.display())
+    })?;
+
+    let mut signals = Signals::hold();
+    signals.release_in(&mut command);
+    let name = command.get_program().to_string_lossy().into_owned();
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot start {name}; check that it is installed and on PATH"))?;
+
+    let (start, mut announcer, mut cards) = (Instant::now(), Announcer::default(), None);
+    let (mut next_sample, mut next_save, mut next_look) = (SAMPLE_GAP, Duration::ZERO, FIRST_LOOK);
+    let mut stopping: Option<(Instant, u32)> = None;
+    let status = loop {
+        signals.wait(child.id(), next_sample.saturating_sub(start.elapsed()).min(Duration::from_secs(1)));
+        if let Some(status) = child.try_wait().context("lost track of the program")? {
+            break status;
+        }
+        let now = start.elapsed();
+        if now >= next_sample {
+            tree::sample(&mut job, child.id(), now.as_secs_f64());
+            next_sample = now + SAMPLE_GAP.max((start.elapsed() - now) * SAMPLING_SHARE);
+        }
+        if now >= next_save {
+            if job.simulation.is_none() {
+                cards.get_or_insert_with(Cards::find).iter().for_each(|cards| cards.sample(&mut job.cards));
+            }
+            job.seconds = now.as_secs_f64();
+            // If this fails so does the recorder, which says so.
+            let _ = store::write_job(&folder, &job);
+            next_save = now + (now / 10).clamp(Duration::from_secs(1), Duration::from_secs(30));
+        }
+        if announce && now >= next_look {
+            announcer.look(&folder);
+            next_look = now + (now / 4).max((start.elapsed() - now) * SAMPLING_SHARE / 4);
+        }
+
+        // The recorder stops the program between steps. One that takes no steps, or goes on, is ended here.
+        if stopping.is_none()
+            && (limits.duration.is_some_and(|limit| now >= limit)
+                || folder.join(store::STOPPED_MARKER).exists())
+        {
+            stopping = Some((Instant::now(), 1));
+        }
+        if let Some((since, tries)) =
+            stopping.as_mut().filter(|(since, tries)| since.elapsed() >= GRACE * *tries)
+        {
+            let signal = if since.elapsed() < 2 * GRACE { libc::SIGTERM } else { libc::SIGKILL };
+            whyoom_system::tree(child.id()).into_iter().for_each(|pid| signals::send(pid, signal));
+            *tries += 1;
+        }
+    };
+
+    let stopped = folder.join(store::STOPPED_MARKER).exists() || stopping.is_some_and(|(_, tries)| tries > 1);
+    let ending = match status.signal() {
+        _ if stopped => Ending::Stopped,
+        Some(signal) => Ending::Signal(signal),
+        None => Ending::Exit(status.code().unwrap_or(0)),
+    };
+    job.seconds = start.elapsed().as_secs_f64();
+    job.oom_kills = host.oom_kills().zip(kills_before).map(|(now, before)| now.saturating_sub(before));
+    job.ending = Some(ending);
+    let _ = store::write_job(&folder, &job);
+    drop(signals);
+    wait_for_censuses(&folder);
+    Ok(ending)
+}
+
+/// Like [`watch`], for a guarded run. It also fails if the simulation refused the program's torch.
+pub fn rehearse(mut launch: Launch, rehearsal: &Rehearsal, announce: bool) -> anyhow::Result<Ending> {
+    let folder = launch.folder.clone();
+    rehearsal.apply(&mut launch.command);
+    launch.job.simulation = rehearsal.simulation();
+    let ending = watch(launch, announce)?;
+    if let Some(reason) = rehearsal.refusal() {
+        anyhow::bail!(reason);
+    }
+    if ending != Ending::Exit(0) {
+        let processes = store::read(&folder).map(|run| run.processes).unwrap_or_default();
+        processes
+            .iter()
+            .flat_map(|process| &process.exception)
+            .for_each(|error| rehearsal.consider_exception(&error.message));
+    }
+    if let Some(mut job) = store::read_job(&folder) {
+        job.simulation = rehearsal.simulation();
+        job.gaps.extend(job.simulation.is_none().then(|| rehearsal.remarks()).unwrap_or_default());
+        let _ = store::write_job(&folder, &job);
+    }
+    Ok(ending)
+}
+
+/// A census child outlives a program that ends, or is killed, soon after it was forked.
+fn wait_for_censuses(folder: &Path) {
+    /// A marker is empty from just before the fork until the child has written its id.
+    const STARTING: Duration = Duration::from_secs(1);
+    let start = Instant::now();
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    for marker in
+        files.filter(|path| path.extension().is_some_and(|extension| extension == store::PENDING_EXTENSION))
+    {
+        let is_running = |text: String| text.parse().map_or(start.elapsed() < STARTING, is_census);
+        while std::fs::read_to_string(&marker).is_ok_and(is_running) && start.elapsed() < LONGEST_CENSUS {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let _ = std::fs::remove_file(marker);
+    }
+}

@@ -1,0 +1,188 @@
+//! The figures of each memory, whether or not anything is wrong with it.
+
+use std::collections::BTreeMap;
+
+use whyoom_evidence::{Bytes, Device, Memory, Run, Span};
+
+use crate::causes::{growth_parts, spikes, stranded_bytes};
+use crate::peak::{self, Breakdown};
+use crate::scene::Scene;
+use crate::thresholds::{STRANDED, total};
+use crate::{Chart, GrowthPart, MemoryReport, Part};
+
+const MOST_STACKS: usize = 20;
+const MOST_WORKER_LINES: usize = 4;
+
+pub fn of_device(scene: &Scene, memory: &Memory) -> MemoryReport {
+    // What filled the memory when it ran out matters more than an earlier high.
+    let failure = scene.process.oom.as_ref().filter(|oom| oom.device == memory.device).map(|oom| &oom.moment);
+    let moment = failure.or(memory.summit.as_ref());
+    let mut shares = moment.map(|moment| moment.shares.clone()).unwrap_or_default();
+    shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
+    let lines = |stack| {
+        scene
+            .process
+            .stacks
+            .frames(stack)
+            .map(|frame| format!("{} {}", scene.place(frame), frame.function))
+            .collect()
+    };
+    MemoryReport {
+        name: memory.device.to_string(),
+        rank: scene.rank(),
+        node: node(scene.run),
+        capacity: memory.capacity.filter(|_| memory.device != Device::Cpu),
+        peak: memory.peak,
+        last: Some(memory.last),
+        peak_requested: memory.peak_requested,
+        peak_reserved: memory.peak_reserved,
+        final_reserved: memory.last_reserved,
+        peak_parts: moment.map(|moment| Breakdown::of(scene, memory, moment).parts()).unwrap_or_default(),
+        peak_modules: moment.map(|moment| peak::modules(scene, moment)).unwrap_or_default(),
+        card_parts: card_parts(scene, memory),
+        growth_parts: Vec::new(),
+        chart: Chart {
+            timeline: memory.timeline.clone(),
+            lines: Vec::new(),
+            by_event: false,
+            spikes: spikes(scene, memory),
+            peak_stacks: shares
+                .iter()
+                .take(MOST_STACKS)
+                .map(|share| (share.bytes, lines(share.stack)))
+                .collect(),
+            segments: if stranded_bytes(memory) >= STRANDED { memory.segments.clone() } else { Vec::new() },
+        },
+    }
+}
+
+fn node(run: &Run) -> Option<String> {
+    Some(run.job.node.clone()).filter(|node| !node.is_empty())
+}
+
+/// The parts of what `nvidia-smi` shows, between steps.
+fn card_parts(scene: &Scene, memory: &Memory) -> Vec<Part> {
+    let (tensors, reserved) = match total(memory.segments.iter().map(|segment| segment.size)) {
+        0 => (memory.last, memory.last_reserved.unwrap_or(0)),
+        reserved => (total(memory.segments.iter().map(|segment| segment.used())), reserved),
+    };
+    if reserved == 0 {
+        return Vec::new();
+    }
+    let (job, pid, stranded) = (&scene.run.job, scene.process.pid, stranded_bytes(memory));
+    let mut parts = vec![
+        ("tensors", tensors),
+        ("reusable cache", reserved.saturating_sub(total([tensors, stranded]))),
+        ("stranded cache", stranded),
+    ];
+    let own = |card: &whyoom_evidence::CardSample| {
+        card.processes.iter().find(|(other, _)| *other == pid).map(|entry| entry.1)
+    };
+    let peak_reserved = memory.peak_reserved.unwrap_or(reserved);
+    // NVML and CUDA number cards differently, so the card is known by what the process has on it.
+    let cards =
+        job.cards.iter().filter_map(|card| Some((card, own(card)?))).filter(|(_, own)| *own >= peak_reserved);
+    if let Some(simulation) = &job.simulation {
+        parts.push(("context and libraries", simulation.allowance));
+    } else if let Some((card, own)) = cards.min_by_key(|(_, own)| *own) {
+        parts.extend([
+            ("context and libraries", own - peak_reserved),
+            ("other processes", card.used.saturating_sub(own)),
+        ]);
+    }
+    parts.into_iter().map(|(name, bytes)| Part { name: name.into(), bytes }).collect()
+}
+
+/// The process tree of one machine.
+pub fn of_host(run: &Run, scenes: &[Scene]) -> Option<MemoryReport> {
+    let main = scenes.iter().filter(|scene| !scene.process.worker).max_by_key(|scene| scene.process.steps);
+    let own_peak = main.and_then(|main| main.process.host.iter().map(|sample| sample.anonymous).max());
+    let peak = run.job.tree_peak.max(own_peak)?;
+
+    let mut sums: BTreeMap<(bool, usize), (&str, i64)> = BTreeMap::new();
+    // Workers that have come and gone took their growth with them.
+    let last_born = scenes
+        .iter()
+        .filter(|scene| scene.process.worker)
+        .map(|scene| scene.process.started)
+        .fold(0.0, f64::max);
+    let counts =
+        |scene: &&Scene| !scene.process.worker || scene.process.started + scene.process.seconds >= last_born;
+    for scene in scenes.iter().filter(counts) {
+        for (index, (name, bytes)) in growth_parts(scene).into_iter().enumerate() {
+            let sum = &mut sums.entry((scene.process.worker, index)).or_insert((name, 0)).1;
+            *sum = sum.saturating_add(bytes);
+        }
+    }
+    let part = |((worker, _), (name, bytes)): ((bool, usize), (&str, i64))| GrowthPart {
+        process: if worker { "workers" } else { "main" }.into(),
+        name: name.into(),
+        bytes,
+    };
+
+    let mut chart = Chart::default();
+    if let Some(main) = main {
+        let samples = &main.process.host;
+        // The tree is sampled by the clock; the main process's samples turn that into steps.
+        let at = |seconds: f64, since: f64| {
+            samples
+                .iter()
+                .find(|sample| main.process.started + sample.seconds >= since + seconds)
+                .map(|sample| sample.step)
+        };
+        let tree_at = |seconds: f64| {
+            run.job
+                .tree
+                .iter()
+                .rfind(|tree| run.job.started + tree.seconds <= main.process.started + seconds)
+                .map_or(0, |tree| tree.bytes)
+        };
+        let alone = scenes.len() == 1;
+        let span = |sample: &whyoom_evidence::HostSample| {
+            let bytes: Bytes =
+                if alone { sample.anonymous } else { tree_at(sample.seconds).max(sample.anonymous) };
+            let steps = main
+                .process
+                .memories
+                .first()
+                .and_then(|memory| memory.timeline.iter().find(|span| span.step >= sample.step));
+            Span {
+                step: sample.step,
+                floor: bytes,
+                peak: bytes,
+                reserved: 0,
+                ..steps.copied().unwrap_or_default()
+            }
+        };
+        chart.timeline = samples.iter().filter(|sample| sample.step > 0).map(span).collect();
+        if !alone {
+            chart.lines.push((
+                "main".into(),
+                samples.iter().map(|sample| (sample.step, sample.anonymous)).collect(),
+            ));
+        }
+        for worker in scenes
+            .iter()
+            .rev()
+            .filter(|scene| scene.process.worker)
+            .take(MOST_WORKER_LINES)
+            .map(|scene| scene.process)
+        {
+            let points = worker
+                .host
+                .iter()
+                .filter_map(|sample| Some((at(sample.seconds, worker.started)?, sample.private_dirty?)));
+            chart.lines.push((format!("worker {}", worker.pid), points.collect()));
+        }
+    }
+    Some(MemoryReport {
+        name: "host".into(),
+        node: node(run),
+        capacity: run.job.limit.as_ref().map(|limit| limit.bytes),
+        peak: Some(peak),
+        last: chart.timeline.last().map(|span| span.floor).or(run.job.tree.last().map(|sample| sample.bytes)),
+        growth_parts: sums.into_iter().map(part).collect(),
+        chart,
+        ..MemoryReport::default()
+    })
+}

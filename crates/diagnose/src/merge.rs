@@ -1,0 +1,131 @@
+//! One root cause is one finding, in however many workers and ranks it shows.
+
+use std::collections::{BTreeMap, HashMap};
+
+use whyoom_evidence::units::{count, size};
+use whyoom_evidence::{Bytes, Process};
+
+use crate::thresholds::{GROWTH, SPIKE, total};
+use crate::{Cause, Finding, MemoryReport, Note};
+
+/// A rank stands out when its peak is this many times the median's.
+const OUTLIER: f64 = 1.25;
+
+/// Findings that agree in all of this are the same.
+fn identity(finding: &Finding) -> impl std::hash::Hash + Eq + use<> {
+    let kind_of_memory = finding.memory.split(':').next().map(str::to_owned);
+    let holder = finding.holder.clone().filter(|_| finding.blame.is_none());
+    (finding.cause, kind_of_memory, finding.process.clone(), finding.blame.clone(), holder)
+}
+
+fn grouped<T>(items: Vec<T>, finding: impl Fn(&T) -> &Finding) -> Vec<Vec<T>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<T>>::new());
+    for item in items {
+        let place = *places.entry(identity(finding(&item))).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(item);
+    }
+    groups
+}
+
+/// Adds up what one machine's workers show. What is still small becomes a note.
+pub fn workers(found: Vec<(Finding, &Process)>, notes: &mut Vec<Note>) -> Vec<Finding> {
+    let mut merged = Vec::new();
+    for group in grouped(found, |(finding, _)| finding) {
+        let Some((largest, process)) = group.iter().max_by_key(|(finding, _)| finding.bytes) else {
+            continue;
+        };
+        // Workers that are restarted each epoch do not add up across epochs.
+        let midlife = process.started + process.seconds / 2.0;
+        let is_sibling = |other: &Process| {
+            other.parent == process.parent
+                && (other.started..=other.started + other.seconds).contains(&midlife)
+        };
+        let siblings: Vec<&Finding> =
+            group.iter().filter(|(_, other)| is_sibling(other)).map(|(finding, _)| finding).collect();
+        let mut finding = largest.clone();
+        finding.bytes = Some(total(siblings.iter().filter_map(|finding| finding.bytes)));
+        finding.ranks = ranks_of(group.iter().map(|(finding, _)| finding));
+        // A worker's steps are its own batches, a fraction of the loop's.
+        finding.full_at_step = finding.full_at_step.map(|step| {
+            step.saturating_add(process.steps.saturating_mul(siblings.len().saturating_sub(1) as u64))
+        });
+        if finding.cause != Cause::WorkerCuda {
+            finding.memory = "host".into();
+        }
+        if siblings.len() > 1 {
+            finding.details.insert(
+                0,
+                format!(
+                    "{} do this at once: {} in all.",
+                    count(siblings.len() as u64, "worker"),
+                    size(finding.bytes.unwrap_or(0))
+                ),
+            );
+        }
+        if finding.cause == Cause::WorkerCuda || finding.bytes >= Some(GROWTH) {
+            merged.push(finding);
+        } else {
+            notes.push(crate::causes::slow_growth(&finding));
+        }
+    }
+    merged
+}
+
+fn ranks_of<'a>(findings: impl Iterator<Item = &'a Finding>) -> Vec<u32> {
+    let mut ranks: Vec<u32> = findings.flat_map(|finding| finding.ranks.iter().copied()).collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
+
+/// Collapses identical findings, keeping the worst of each, and puts the most important first.
+pub fn ranks(found: Vec<Finding>) -> Vec<Finding> {
+    let collapse = |group: Vec<Finding>| {
+        let ranks = ranks_of(group.iter());
+        Some(Finding { ranks, ..group.into_iter().max_by_key(|finding| (finding.fatal, finding.bytes))? })
+    };
+    let mut merged: Vec<Finding> =
+        grouped(found, |finding| finding).into_iter().filter_map(collapse).collect();
+    // A dataset that a worker fills in is also copied; that is the same mistake.
+    let filled = total(
+        merged
+            .iter()
+            .filter(|f| f.process == "worker" && f.bytes_per_step.is_some() && f.cause != Cause::WorkerCopy)
+            .filter_map(|f| f.bytes),
+    );
+    merged.retain(|finding| finding.cause != Cause::WorkerCopy || finding.bytes > Some(filled));
+    let is_known = |finding: &Finding| finding.cause != Cause::Unexplained;
+    merged.sort_by_key(|finding| {
+        std::cmp::Reverse((
+            finding.fatal,
+            finding.cause == Cause::WorkerCuda,
+            is_known(finding),
+            finding.bytes,
+        ))
+    });
+    merged
+}
+
+/// Names the ranks whose peak is far above the others'.
+pub fn outliers(memories: &[MemoryReport]) -> Vec<Note> {
+    let mut by_kind: BTreeMap<&str, Vec<(Bytes, u32)>> = BTreeMap::new();
+    for memory in memories {
+        let kind = memory.name.split(':').next().unwrap_or_default();
+        by_kind.entry(kind).or_default().extend(memory.peak.zip(memory.rank));
+    }
+    let note = |(kind, mut peaks): (&str, Vec<(Bytes, u32)>)| {
+        peaks.sort_unstable();
+        let (&(highest, rank), &(median, _)) = (peaks.last()?, peaks.get((peaks.len() - 1) / 2)?);
+        (highest as f64 >= OUTLIER * median as f64 && highest - median >= SPIKE).then(|| Note {
+            message: format!(
+                "rank {rank} stands out: its {kind} peak is {}, against {} on a typical rank",
+                size(highest),
+                size(median)
+            ),
+            bytes: Some(highest),
+            ..Note::default()
+        })
+    };
+    by_kind.into_iter().filter_map(note).collect()
+}

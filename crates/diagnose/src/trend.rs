@@ -1,0 +1,174 @@
+//! What a quantity does over the steps: grows for good, fills and levels off, or saws up and down.
+
+use whyoom_evidence::{Bytes, Point, Step, Track};
+
+use crate::thresholds::{HOST_NOISE, WARM_UP, scale, share};
+
+/// Growth comes in at least this many rises; fewer are things being set up.
+const FEWEST_RISES: usize = 3;
+/// A fall is a release if it gives back half of a climb, and that climb was this part of the whole.
+const TOOTH_SHARE: f64 = 0.125;
+/// Growth has all but stopped when the last third of the steps brings less than this part of it.
+const LAST_THIRD_SHARE: f64 = 0.08;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Shape {
+    /// It grew, and then stopped.
+    Levelled,
+    /// It is collected and released.
+    Sawtooth,
+    Growing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Trend {
+    pub shape: Shape,
+    /// How far it grew; for a sawtooth, the tallest tooth.
+    pub bytes: Bytes,
+    /// How fast, while it was growing.
+    pub per_step: f64,
+    /// The last step at which it was seen to grow.
+    pub until: Step,
+}
+
+/// How exact a series is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Precision {
+    Exact,
+    /// Resident memory, which moves in fits and starts.
+    Noisy,
+}
+
+/// The trend of a track up to `end`, or `None` if it has none.
+pub fn of_track(track: &Track, end: Step) -> Option<Trend> {
+    let start = WARM_UP.min(end / 4);
+    let first = Point { step: start, value: track.at(start), ..Point::default() };
+    let later: Vec<Point> =
+        track.points.iter().filter(|point| point.step > start && point.step <= end).copied().collect();
+    let mut trend = of_points(first, &later, end, Precision::Exact)?;
+    // What the warm-up steps kept at the same rate is part of it.
+    let early = first.value.saturating_sub(track.at(0));
+    trend.bytes = trend.bytes.saturating_add(early.min(scale(start, trend.per_step)));
+    Some(trend)
+}
+
+/// The trend of samples of resident memory.
+pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend> {
+    let settled = samples.into_iter().filter(|(step, _)| *step >= WARM_UP);
+    let points: Vec<Point> =
+        settled.map(|(step, value)| Point { step, value, low: value, high: value }).collect();
+    let (first, later) = points.split_first()?;
+    of_points(*first, later, later.last()?.step, Precision::Noisy)
+}
+
+fn of_points(first: Point, later: &[Point], end: Step, precision: Precision) -> Option<Trend> {
+    let whole = later.iter().map(|point| point.high).max()?.checked_sub(first.value)?;
+    // Each trough that follows a release, with its place in `later`.
+    let mut troughs: Vec<(usize, Point)> = Vec::new();
+    let (mut trough, mut crest) = (first, first);
+    let mut tallest: Option<Trend> = None;
+    for (index, point) in later.iter().enumerate() {
+        let (climb, low) = (crest.value.saturating_sub(trough.value), Point { value: point.low, ..*point });
+        if share(climb, whole) >= TOOTH_SHARE && crest.value.saturating_sub(point.low) >= climb.div_ceil(2) {
+            let per_step = share(climb, crest.step.saturating_sub(trough.step));
+            let tooth = Trend { shape: Shape::Sawtooth, bytes: climb, per_step, until: crest.step };
+            tallest = tallest.filter(|tallest| tallest.bytes >= climb).or(Some(tooth));
+            troughs.push((index, low));
+            (trough, crest) = (low, *point);
+        } else if point.high > crest.value {
+            crest = Point { value: point.high, ..*point };
+        } else if point.low < trough.value {
+            troughs.last_mut().into_iter().for_each(|last| *last = (index, low));
+            (trough, crest) = (low, *point);
+        }
+    }
+    let (Some(tooth), Some(&(last_release, last_trough))) = (tallest, troughs.last()) else {
+        return steady(first, later, end, precision);
+    };
+
+    // A leak may lie under the teeth, or follow a small one such as a sanity check's.
+    let lows: Vec<Point> = troughs.iter().map(|(_, low)| *low).collect();
+    let beneath = steady(first, &lows, end, precision)
+        .filter(|trend| trend.shape == Shape::Growing && trend.bytes >= tooth.bytes / 2);
+    let after = steady(last_trough, &later[last_release..], end, precision)
+        .filter(|trend| trend.bytes / 2 > tooth.bytes);
+    beneath.or(after).or(Some(tooth))
+}
+
+/// The trend of a series that is not released on the way.
+fn steady(first: Point, later: &[Point], end: Step, precision: Precision) -> Option<Trend> {
+    let (noise, quiet_share) = if precision == Precision::Noisy { (HOST_NOISE, 5) } else { (0, 50) };
+    // Only what is never given back counts.
+    let mut floor = Bytes::MAX;
+    let mut kept: Vec<(Step, Bytes)> = later
+        .iter()
+        .rev()
+        .map(|point| {
+            (point.step, {
+                floor = floor.min(point.value);
+                floor
+            })
+        })
+        .collect();
+    kept.reverse();
+    let (mut level, mut rises) = (first.value, Vec::new());
+    for (step, value) in kept {
+        if value > level.saturating_add(noise) {
+            rises.push((step, value - level));
+            level = value;
+        }
+    }
+    // One jump that dwarfs the rest is something being loaded, not part of a trend.
+    let mut sizes: Vec<Bytes> = rises.iter().map(|rise| rise.1).collect();
+    sizes.sort_unstable_by(|a, b| b.cmp(a));
+    let usual = *sizes.get(FEWEST_RISES - 1)?;
+    rises.iter_mut().filter(|rise| rise.1 / 4 > usual).for_each(|rise| rise.1 = usual);
+
+    let (bytes, until) = (rises.iter().map(|rise| rise.1).sum::<Bytes>(), rises.last()?.0);
+    let longest_gap = rises.windows(2).map(|pair| pair[1].0.saturating_sub(pair[0].0)).max()?;
+    // Growth that began late is judged over its own stretch.
+    let start = first.step.max(rises[0].0.saturating_sub(longest_gap));
+    let span = end.saturating_sub(start);
+    let late: Bytes = rises.iter().filter(|rise| rise.0 > end - span / 3).map(|rise| rise.1).sum();
+    let has_stopped = end.saturating_sub(until) > longest_gap.saturating_mul(2).max(span / quiet_share);
+    let has_slowed = share(late, bytes) < LAST_THIRD_SHARE && longest_gap < span / 3;
+    let shape = if has_stopped || has_slowed { Shape::Levelled } else { Shape::Growing };
+    Some(Trend { shape, bytes, per_step: share(bytes, until.saturating_sub(start)), until })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shape(steps: Step, value: impl Fn(Step) -> Bytes) -> Option<Shape> {
+        of_track(&(0..=steps).map(|step| (step, value(step))).collect(), steps).map(|trend| trend.shape)
+    }
+
+    #[test]
+    fn steady_growth_has_its_rate_and_size() {
+        let trend = of_track(&(0..=600).map(|step| (step, 100 * step)).collect(), 600).unwrap();
+        assert_eq!((trend.shape, trend.bytes, trend.per_step.round()), (Shape::Growing, 60_000, 100.0));
+    }
+
+    #[test]
+    fn leaks_of_other_forms_are_growing() {
+        for steps in [120, 1_000_000] {
+            let epoch = steps / 6;
+            assert_eq!(shape(steps, |step| step / epoch * 50), Some(Shape::Growing), "stairs");
+            assert_eq!(shape(steps, |step| step + step % epoch * 2), Some(Shape::Growing), "under teeth");
+            assert_eq!(shape(steps, |step| step.saturating_sub(steps * 3 / 4)), Some(Shape::Growing), "late");
+        }
+    }
+
+    #[test]
+    fn healthy_forms_are_not() {
+        for steps in [120, 1_000_000] {
+            let epoch = steps / 5 + 1;
+            assert_eq!(shape(steps, |step| step.min(steps * 9 / 10)), Some(Shape::Levelled), "buffer");
+            assert_eq!(shape(steps, |step| step % epoch), Some(Shape::Sawtooth), "epochs");
+            assert_eq!(shape(steps, |step| step % (steps / 2 + 1)), Some(Shape::Sawtooth), "two epochs");
+            assert_eq!(shape(steps, |step| 1000 * u64::from(step > 50)), None, "lazy state");
+        }
+        assert_eq!(shape(1_000_000, |step| step % 100), Some(Shape::Sawtooth), "teeth finer than the track");
+    }
+}

@@ -1,0 +1,41 @@
+"""Starts and ends the native recorder in a watched process."""
+
+import os
+import sys
+import traceback
+
+from whyoom import _native
+
+# Enough for the traceback that a DataLoader worker's error carries as text.
+LONGEST_MESSAGE = 16_000
+
+
+def library_folders() -> list[str]:
+    """Folders, besides site-packages, whose code is not the user's own."""
+    return [os.path.dirname(os.__file__), os.path.dirname(__file__), os.path.join(sys.prefix, "bin")]
+
+
+def start() -> None:
+    """Hooks torch, which has just been imported."""
+    _native.start(library_folders())
+
+
+def finish() -> None:
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, BaseException):
+        note_exception(error)
+    _native.finish()
+
+
+def note_exception(error: BaseException) -> None:
+    # Only text that is already there: `str(error)` could run the program's code.
+    message = " ".join(part for part in error.args if type(part) is str)[-LONGEST_MESSAGE:]
+    frames = [
+        (printable(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    _native.note_exception(type(error).__name__, printable(message), frames)
+
+
+def printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
