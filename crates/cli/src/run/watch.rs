@@ -119,7 +119,9 @@ pub fn rehearse(mut launch: Launch, rehearsal: &Rehearsal, announce: bool) -> an
     }
     if let Some(mut job) = store::read_job(&folder) {
         job.simulation = rehearsal.simulation();
-        job.gaps.extend(job.simulation.is_none().then(|| rehearsal.remarks()).unwrap_or_default());
+        if job.simulation.is_none() {
+            job.gaps.extend(rehearsal.remarks());
+        }
         let _ = store::write_job(&folder, &job);
     }
     Ok(ending)

@@ -82,12 +82,12 @@ fn fork(
         store::PENDING_EXTENSION
     ));
     let _ = std::fs::write(&marker, "");
-    // SAFETY: the ranges are inside live blocks, which cannot be freed while the lock is held, and
-    // the advice changes only what a fork copies. No other fork can slip in: it needs the same lock.
     let advise = |advice| {
-        large
-            .iter()
-            .for_each(|pages| _ = unsafe { libc::madvise(pages.start as *mut _, pages.len(), advice) })
+        for pages in large {
+            // SAFETY: the ranges are inside live blocks, which cannot be freed while the lock is held, and
+            // the advice changes only what a fork copies. No other fork can slip in: it needs the same lock.
+            unsafe { libc::madvise(pages.start as *mut _, pages.len(), advice) };
+        }
     };
 
     advise(libc::MADV_DONTFORK);

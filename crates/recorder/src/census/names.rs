@@ -116,11 +116,8 @@ pub fn of_references(heap: &mut PythonHeap, object: Obj, context: usize, targets
             known.entry(object.field::<Obj>(offset).0).or_insert(name);
         }
         // SAFETY: a census holds the GIL, and the type has a dict; no Python code is run to get it.
-        if let Some(dict) = class
-            .has_dict()
-            .then(|| unsafe { api::PyObject_GenericGetDict(object, std::ptr::null_mut()) }.or_clear())
-            .flatten()
-        {
+        let dict = || unsafe { api::PyObject_GenericGetDict(object, std::ptr::null_mut()) }.or_clear();
+        if let Some(dict) = class.has_dict().then(dict).flatten() {
             known.insert(dict.0, Name::Through(ATTRIBUTES));
             add_attributes(dict, &mut known);
         }

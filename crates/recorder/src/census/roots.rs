@@ -43,7 +43,9 @@ pub fn gather(layout: &Layout, settings: &Settings) -> Found {
     // SAFETY: a census holds the GIL, and no thread comes or goes in the child.
     let (modules, mut threads) = unsafe {
         let first = api::PyInterpreterState_ThreadHead(api::PyInterpreterState_Get());
-        let threads = std::iter::successors(Some(first), |&thread| Some(api::PyThreadState_Next(thread)).filter(|&next| next != 0));
+        let threads = std::iter::successors(Some(first), |&thread| {
+            Some(api::PyThreadState_Next(thread)).filter(|&next| next != 0)
+        });
         (api::PyImport_GetModuleDict(), threads.collect::<Vec<_>>())
     };
     // The main thread is the oldest, and last.
