@@ -2,9 +2,11 @@
 //! data between the other crates; it judges nothing itself. Each subcommand is a module.
 
 mod check;
+mod explain;
 pub mod output;
 #[cfg(target_os = "linux")]
 pub mod rehearsal;
+mod report;
 #[cfg(target_os = "linux")]
 pub mod run;
 
@@ -35,6 +37,10 @@ enum Command {
     /// Run a program, and say what leaks or peaks, who holds it and which line to change
     #[cfg(target_os = "linux")]
     Run(run::Arguments),
+    /// Report again on a run that was recorded, or compare two
+    Report(report::Arguments),
+    /// Explain a crash that already happened, from its error message, its log or a memory snapshot
+    Explain(explain::Arguments),
     /// Find memory mistakes in source code, without running it
     Check(check::Options),
 }
@@ -45,6 +51,8 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
         Ok(arguments) => match arguments.command {
             #[cfg(target_os = "linux")]
             Command::Run(options) => run::main(options, &command_line, installation),
+            Command::Report(options) => status(report::main(options)),
+            Command::Explain(options) => status(explain::main(options)),
             Command::Check(options) => check::run(&options),
         },
         Err(error) => {
@@ -52,4 +60,9 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
             error.exit_code() as u8
         }
     }
+}
+
+/// The exit status of a command that either does its job or fails.
+fn status(outcome: anyhow::Result<()>) -> u8 {
+    outcome.inspect_err(output::print_error).map_or(2, |()| 0)
 }

@@ -9,6 +9,7 @@ mod merge;
 mod model;
 mod peak;
 mod scene;
+mod snapshot;
 mod thresholds;
 mod trend;
 mod verdict;

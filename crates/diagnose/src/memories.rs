@@ -7,7 +7,7 @@ use whyoom_evidence::{Bytes, Device, Memory, Run, Span};
 use crate::causes::{growth_parts, spikes, stranded_bytes};
 use crate::peak::{self, Breakdown};
 use crate::scene::Scene;
-use crate::thresholds::{STRANDED, total};
+use crate::thresholds::{FEWEST_STEPS, STRANDED, total};
 use crate::{Chart, GrowthPart, MemoryReport, Part};
 
 const MOST_STACKS: usize = 20;
@@ -27,6 +27,7 @@ pub fn of_device(scene: &Scene, memory: &Memory) -> MemoryReport {
             .map(|frame| format!("{} {}", scene.place(frame), frame.function))
             .collect()
     };
+    let by_event = scene.is_snapshot() && scene.process.steps < FEWEST_STEPS;
     MemoryReport {
         name: memory.device.to_string(),
         rank: scene.rank(),
@@ -42,9 +43,9 @@ pub fn of_device(scene: &Scene, memory: &Memory) -> MemoryReport {
         card_parts: card_parts(scene, memory),
         growth_parts: Vec::new(),
         chart: Chart {
-            timeline: memory.timeline.clone(),
+            timeline: if by_event { &memory.history } else { &memory.timeline }.clone(),
             lines: Vec::new(),
-            by_event: false,
+            by_event,
             spikes: spikes(scene, memory),
             peak_stacks: shares
                 .iter()

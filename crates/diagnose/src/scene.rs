@@ -94,7 +94,8 @@ impl<'a> Scene<'a> {
         let inside = file
             .strip_prefix(self.run.job.folder.trim_end_matches('/'))
             .filter(|_| !self.run.job.folder.is_empty());
-        let inside = inside.and_then(|rest| rest.strip_prefix('/')).map(|rest| rest.trim_start_matches("./"));
+        let inside =
+            inside.and_then(|rest| rest.strip_prefix(['/', '\\'])).map(|rest| rest.trim_start_matches("./"));
         Location { file: inside.unwrap_or(file).to_owned(), line }
     }
 
@@ -110,6 +111,10 @@ impl<'a> Scene<'a> {
             (_, Some(simulation)) => Some(simulation.capacity),
             _ => memory.capacity,
         }
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.run.job.origin == whyoom_evidence::Origin::Snapshot
     }
 
     pub fn ran_out_of(&self, device: Device) -> bool {

@@ -77,6 +77,9 @@ pub fn diagnose(runs: &[Run]) -> Report {
     report.ended = Ended { how: how_it_ended(run, process), step: process.map(|process| process.steps) };
     runs.iter().filter(|run| was_killed(run)).take(1).for_each(|run| explain_kill(run, &mut report));
     (report.verdict, report.summary) = judge(&report, process);
+    if let Some(process) = process.filter(|_| run.job.origin == whyoom_evidence::Origin::Snapshot) {
+        crate::snapshot::qualify(&Scene::new(run, process, &Program::new(&run.sources, "")), &mut report);
+    }
     tidy_notes(&mut report);
     report
 }

@@ -64,7 +64,9 @@ pub fn breakdown(report: &Report) -> Vec<Row> {
     let about_the_host = report.findings.first().is_some_and(|finding| finding.memory == "host");
 
     let mut rows = Vec::new();
-    if let Some(memory) = fullest(|memory| !memory.peak_parts.is_empty()).filter(|_| !about_the_host) {
+    if let Some(memory) = fullest(|memory| memory.peak_parts.iter().any(|part| part.name != "other"))
+        .filter(|_| !about_the_host)
+    {
         let name = wording::memory_name(report, memory);
         rows.push(Row::prose("peak", format!("{name}: {}", wording::parts(&memory.peak_parts, MOST_PARTS))));
         if about_a_peak && !memory.peak_modules.is_empty() {

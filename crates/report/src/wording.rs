@@ -38,6 +38,7 @@ impl Row {
 pub fn title(finding: &Finding) -> &'static str {
     match finding.cause {
         Cause::Native if finding.bytes_per_step.is_none() => "native",
+        Cause::Unexplained if finding.bytes_per_step.is_some() => "growth",
         Cause::Retained | Cause::Graph | Cause::View | Cause::Cycle | Cause::Native => "leak",
         Cause::TooBig => "too big",
         Cause::CrowdedOut => "crowded out",
@@ -200,7 +201,8 @@ pub fn oom(report: &Report) -> Option<String> {
 pub fn levels(memory: &MemoryReport) -> String {
     let of = memory.capacity.map(|bytes| format!(" of {}", size(bytes))).unwrap_or_default();
     let figures = [
-        memory.peak.or(memory.peak_requested).map(|bytes| format!("peak {}{of}", size(bytes))),
+        (memory.peak.map(|bytes| format!("peak {}{of}", size(bytes))))
+            .or(memory.peak_requested.map(|bytes| format!("peak {} before rounding", size(bytes)))),
         memory.last.map(|bytes| format!("final {}", size(bytes))),
         memory.peak_reserved.or(memory.final_reserved).map(|bytes| format!("reserved {}", size(bytes))),
     ];

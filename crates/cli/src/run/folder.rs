@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use anyhow::Context;
 use whyoom_evidence::store;
 
-const DEFAULT: &str = ".whyoom";
+const DEFAULT: &str = crate::report::DEFAULT_FOLDER;
 const KEPT: usize = 20;
 
 pub fn node() -> String {

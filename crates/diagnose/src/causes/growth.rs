@@ -83,16 +83,27 @@ pub fn find(scene: &Scene, memory: &Memory, results: &mut Results) {
             }
             continue;
         }
-        // Containers that one line fills are one root cause.
-        match accused.iter_mut().find(|(other, _)| other.blame.is_some() && other.blame == finding.blame) {
+        // Containers that one line fills are one root cause. A snapshot cannot tell causes apart.
+        let same =
+            |other: &Finding| scene.is_snapshot() || (other.blame.is_some() && other.blame == finding.blame);
+        match accused.iter_mut().find(|(other, _)| same(other)) {
             Some((other, sum)) => {
                 (sum.bytes, sum.per_step) =
                     (sum.bytes.saturating_add(trend.bytes), sum.per_step + trend.per_step);
-                if let Some(holder) =
-                    finding.holder.filter(|_| other.details.len() < 3 && trend.bytes >= sum.bytes / 20)
-                {
-                    other.details.push(format!("The same line fills `{holder}`."));
-                }
+                let also = match (finding.holder, finding.allocated_at) {
+                    (Some(holder), _) => Some(format!("The same line fills `{holder}`.")),
+                    (None, at) => at.filter(|_| scene.is_snapshot()).map(|at| {
+                        format!(
+                            "{} per step of it is made at {}:{}.",
+                            size(scale(1, trend.per_step)),
+                            at.file,
+                            at.line
+                        )
+                    }),
+                };
+                other
+                    .details
+                    .extend(also.filter(|_| other.details.len() < 3 && trend.bytes >= sum.bytes / 20));
             }
             None => accused.push((finding, trend)),
         }

@@ -78,7 +78,7 @@ pub fn find(scene: &Scene, results: &mut Results) {
         too_big(scene, memory, oom, &ran_out)
     };
     (finding.fatal, finding.certain) = (true, true);
-    if scene.process.exception.is_none() && scene.process.finished {
+    if scene.process.exception.is_none() && scene.process.finished && !scene.is_snapshot() {
         finding.details.push(format!("The program caught the error ({}).", count(oom.times, "time")));
     }
     results.findings.push(finding);

@@ -149,7 +149,9 @@ impl Sums<'_> {
         let native = this_process.map_or(0, |bytes| bytes.saturating_sub(ours));
         let others = self.outside.unwrap_or(0).saturating_sub(native);
         let tensors = format!("PyTorch had {} and wanted {} more", size(ours), size(self.requested));
-        if self.is_decisive(others, USUAL_OVERHEAD) && others >= native {
+        // Windows' driver can report that nothing is free after a large request, whoever has the memory.
+        let credible = figures.free != Some(0) || this_process.is_some();
+        if credible && self.is_decisive(others, USUAL_OVERHEAD) && others >= native {
             let who =
                 if this_process.is_some() { "by other processes" } else { "by something other than PyTorch" };
             let named = figures.processes.iter().filter(|&&(_, bytes)| Some(bytes) != this_process);

@@ -56,6 +56,11 @@ fn a_full_card_and_mild_waste_are_inconclusive() {
 }
 
 #[test]
+fn exactly_nothing_free_does_not_show_another_process() {
+    assert_eq!(cause(card(7000, 16_000, 0, 3000, 3100)), None);
+}
+
+#[test]
 fn cache_that_could_not_have_held_the_request_is_not_blamed() {
     assert_eq!(cause(card(7000, 16_000, 100, 11_000, 15_400)), None);
 }

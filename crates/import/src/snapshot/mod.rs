@@ -27,13 +27,25 @@ pub fn read(name: &str, pickle: Pickle) -> Result<Run, Error> {
     }
     process.phases = steps.phases;
     process.stacks = snapshot.stacks;
-    let folder = script_folder(&process.stacks);
+    let folder = common_folder(&process.stacks);
     let job = Job { origin: Origin::Snapshot, program: name.to_owned(), folder, ..Job::default() };
     Ok(Run { job, processes: vec![process], ..Run::default() })
 }
 
-/// A snapshot does not say where the program ran. The main script's folder serves to shorten paths.
-fn script_folder(stacks: &Stacks) -> String {
-    let script = stacks.frames.iter().find(|frame| frame.user);
-    script.and_then(|frame| frame.file.rsplit_once(['/', '\\'])).map_or("", |(folder, _)| folder).to_owned()
+/// A snapshot does not say where the program ran. The folder that has all its code serves to shorten paths.
+fn common_folder(stacks: &Stacks) -> String {
+    fn parent(path: &str) -> &str {
+        path.rsplit_once(['/', '\\']).map_or("", |(folder, _)| folder)
+    }
+    let user = stacks.frames.iter().filter(|frame| frame.user);
+    let mut files = user.map(|frame| frame.file.as_str()).filter(|file| !parent(file).is_empty()).peekable();
+    let mut folder = files.peek().map_or("", |file| parent(file));
+    for file in files {
+        while !folder.is_empty()
+            && !file.strip_prefix(folder).is_some_and(|rest| rest.starts_with(['/', '\\']))
+        {
+            folder = parent(folder);
+        }
+    }
+    folder.to_owned()
 }

@@ -99,24 +99,25 @@ impl Heap {
     }
 }
 
-/// Each stack's allocations, and its live bytes.
+/// Each stack's allocations.
 #[derive(Default)]
 struct Sites {
-    all: FxHashMap<StackId, (Site, Bytes)>,
+    /// Each with its live bytes, and the event at which it first allocated.
+    all: FxHashMap<StackId, (Site, Bytes, usize)>,
     touched: Vec<StackId>,
 }
 
 impl Sites {
-    fn touch(&mut self, stack: StackId) -> &mut (Site, Bytes) {
+    fn touch(&mut self, stack: StackId) -> &mut (Site, Bytes, usize) {
         self.touched.push(stack);
-        self.all.entry(stack).or_insert_with(|| (Site { stack, ..Site::default() }, 0))
+        self.all.entry(stack).or_insert_with(|| (Site { stack, ..Site::default() }, 0, 0))
     }
 
     fn allocate(&mut self, event: &Event, order: usize, step: Step, phase: u32) {
-        let (site, live) = self.touch(event.stack);
+        let (site, live, first) = self.touch(event.stack);
         *live += event.size;
         if site.allocations == 0 {
-            site.first_step = step;
+            (site.first_step, *first) = (step, order);
         }
         site.active_steps += u64::from(site.allocations == 0 || site.last_step != step);
         site.allocations += 1;
@@ -129,7 +130,7 @@ impl Sites {
 
     fn end_step(&mut self, step: Step) {
         for stack in self.touched.drain(..) {
-            if let Some((site, live)) = self.all.get_mut(&stack) {
+            if let Some((site, live, _)) = self.all.get_mut(&stack) {
                 site.live.push(step, *live);
             }
         }
@@ -182,8 +183,9 @@ pub fn replay(index: u8, device: &DeviceState, starts: &[Start]) -> (Memory, Opt
         memory.peak_reserved = Some(peak_reserved);
     }
     summarise(&steps[1..], &mut memory);
-    memory.sites = sites.all.into_values().map(|(site, _)| site).collect();
-    memory.sites.sort_by_key(|site| site.stack);
+    let mut sites: Vec<_> = sites.all.into_values().collect();
+    sites.sort_by_key(|(site, _, first)| (*first, site.stack));
+    memory.sites = sites.into_iter().map(|(site, ..)| site).collect();
     memory.summit = Some(first.clone().moment(events, summit.1, starts));
     let recent = starts.len().checked_sub(RECENT_STEPS).map_or(0, |place| starts[place].event);
     note_recent_use(device, recent, &mut memory.segments);

@@ -108,7 +108,7 @@ fn stacks(stacks: &[(Bytes, Vec<String>)]) -> Markup {
                 @for (bytes, frames) in stacks.iter().take(MOST_BARS) {
                     tr {
                         td {
-                            @match frames.first() {
+                            @match frames.iter().find(|frame| !frame.contains("-packages")).or(frames.first()) {
                                 None => "no Python stack was recorded",
                                 Some(innermost) => details {
                                     summary { code { (shown(innermost)) } }

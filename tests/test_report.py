@@ -1,0 +1,134 @@
+"""`whyoom report`, and its page in a real browser."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+from browser import CHROMIUM, Browser
+from conftest import Workshop
+
+KEY = "</script><img src=x onerror=alert(1)>\x1b[2J"
+PROGRAM = f"""
+import sys, torch
+
+model = torch.nn.Linear(256, 1024)
+history = {{{KEY!r}: []}}
+for step in range(300):
+    with torch.no_grad():
+        output = model(torch.randn(64, 256))
+    if "--keep" in sys.argv:
+        history[next(iter(history))].append(output)
+"""
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A folder with a run that leaks under a hostile key, and then a healthy one under `after`."""
+    shop = Workshop(tmp_path_factory.mktemp("private-folder"))
+    shop.write("private-job/train.py", PROGRAM)
+    leaking = shop.whyoom("run", "--json", "run.json", "--html", "run.html", "private-job/train.py", "--keep")
+    healthy = shop.whyoom("run", "--output", "after", "private-job/train.py")
+    assert (leaking.returncode, healthy.returncode) == (0, 0), leaking.stderr + healthy.stderr
+    return shop
+
+
+def test_report_repeats_the_latest_run(recorded):
+    done = recorded.whyoom("report", "--json", "again.json")
+    first, again = (json.loads((recorded.folder / name).read_text()) for name in ["run.json", "again.json"])
+    assert done.stdout.startswith("leak: cpu grows") and "\x1b" not in done.stdout
+    assert again == first
+    jsonschema.validate(
+        again, json.loads((Path(__file__).parents[1] / "docs/report.schema.json").read_text())
+    )
+
+
+def test_compare(recorded):
+    done = recorded.whyoom("report", "--compare", ".whyoom", "after")
+    assert done.stdout.startswith("compared: problem before, healthy after")
+    assert "  gone     leak: cpu grows" in done.stdout
+
+
+def test_redacted_markdown_and_files(recorded):
+    done = recorded.whyoom("report", "--markdown", "--redact", "--json", "r.json", "--html", "r.html")
+    assert done.stdout.startswith("**whyoom** on `train.py`: **problem** (retained)")
+    assert "onerror" in recorded.whyoom("report", "--markdown").stdout
+    for text in [done.stdout, *((recorded.folder / name).read_text() for name in ["r.json", "r.html"])]:
+        assert "onerror" not in text and "private-" not in text
+    nodes = {memory["node"] for memory in json.loads((recorded.folder / "r.json").read_text())["memories"]}
+    assert nodes == {"node#1"}
+
+
+def test_colour_and_a_closed_pipe(recorded):
+    assert "\x1b[" in recorded.whyoom("report", env={"CLICOLOR_FORCE": "1", "NO_COLOR": ""}).stdout
+    assert "\x1b[" not in recorded.whyoom("report", env={"CLICOLOR_FORCE": "1", "NO_COLOR": "1"}).stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = recorded.whyoom("report", capture_output=False, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_cut_recording_is_reported_as_far_as_it_goes(recorded, shop):
+    shutil.copytree(recorded.folder / ".whyoom", shop.folder / ".whyoom")
+    for path in shop.folder.glob(".whyoom/*/process-*.whyoom"):
+        path.write_bytes(path.read_bytes()[:-10])
+    done = shop.whyoom("report")
+    assert done.returncode == 0 and "cut short" in done.stdout and "cpu grows" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ([], "whyoom run SCRIPT"),
+        (["missing"], "cannot read missing"),
+        (["a.log"], "whyoom explain"),
+        (["."], "not a"),
+    ],
+)
+def test_what_is_no_recording(shop, arguments, words):
+    shop.write("a.log", "hello")
+    done = shop.whyoom("report", *arguments)
+    assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH (apt-get install chromium)")
+def test_the_page_works_offline_by_keyboard_and_mouse(recorded, tmp_path, request):
+    page = recorded.folder / "run.html"
+    browser = Browser(tmp_path)
+    request.addfinalizer(browser.close)
+    browser.open(page)
+    assert "</script><img src=x" in browser.value("document.querySelector('main > .finding').innerText")
+    assert browser.value("document.images.length") == 0
+
+    def axis():
+        return browser.value(
+            "[...document.querySelector('figure').querySelectorAll('text')].map(t => t.textContent)"
+        )
+
+    def background():
+        return browser.value("getComputedStyle(document.body).backgroundColor")
+
+    whole, light = axis(), background()
+    browser.press("Tab")
+    browser.press("Enter", "\r")
+    assert background() != light
+    for _ in range(10):
+        if browser.value("document.activeElement.tagName") != "svg":
+            browser.press("Tab")
+    browser.press("ArrowRight")
+    assert browser.value("document.querySelector('output').textContent").startswith("step ")
+    browser.press("+")
+    assert axis() != whole
+    browser.press("0")
+    assert axis() == whole
+    browser.value("document.activeElement.scrollIntoView({block: 'center'})")
+    box = browser.value("document.activeElement.getBoundingClientRect().toJSON()")
+    browser.drag(box["x"] + 200, box["x"] + 300, box["y"] + 80)
+    assert axis() != whole
+
+    assert browser.seen("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded") == []
+    assert [sent["request"]["url"] for sent in browser.seen("Network.requestWillBeSent")] == [page.as_uri()]
