@@ -78,7 +78,7 @@ def _item(tensor: Any) -> Any:
     if _simulator.whyoom_knows(ctypes.c_size_t(tensor.data_ptr()), ctypes.c_size_t(tensor.element_size())):
         return tensor.cpu().item()
     _note_value_line()
-    reader = sys._getframe().f_back
+    reader = _stand_ins.asker(sys._getframe().f_back)
     if tensor.dtype == torch.bool:
         return _stand_ins.truth(reader)
     return _stand_ins.number(reader, whole=not (tensor.is_floating_point() or tensor.is_complex()))

@@ -10,6 +10,7 @@ import linecache
 import os
 import re
 import sys
+from collections import Counter
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
@@ -18,12 +19,24 @@ FRACTION = 0.5
 # Safe to divide by, and to index with.
 WHOLE = 1
 
+# A test that has failed this often comes true once, so that a loop until convergence ends.
+PATIENCE = 10_000
+
+_RELAYS = ("__torch_function__", "__torch_dispatch__", "handle_torch_function")
+_failures: Counter[tuple[CodeType, int]] = Counter()
 _LIBRARY_FOLDERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
 
 
 @functools.cache
 def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+
+
+def asker(frame: FrameType | None) -> FrameType | None:
+    """The frame that wants the value, behind any that only pass the call on, as `torch.device` does."""
+    while frame and (frame.f_code.co_name in _RELAYS or frame.f_code.co_filename.endswith("torch/_ops.py")):
+        frame = frame.f_back
+    return frame
 
 
 def number(reader: FrameType | None, whole: bool) -> float:
@@ -52,7 +65,11 @@ def truth(reader: FrameType | None) -> bool:
             return bool(_generation().at_limit)
         if code.co_name == "_beam_search":
             return not _generation().at_limit
-    return _truth_at(code, reader.f_lasti, reader.f_lineno)
+    if (required := _required_truth(code, reader.f_lasti, reader.f_lineno)) is not None:
+        return required
+    # False, as for `isnan(loss)` or `done`.
+    _failures[code, reader.f_lasti] += 1
+    return _failures[code, reader.f_lasti] % PATIENCE == 0
 
 
 @functools.cache
@@ -71,8 +88,8 @@ def _generation() -> SimpleNamespace:
 
 
 @functools.lru_cache(maxsize=1024)
-def _truth_at(code: CodeType, offset: int, line: int) -> bool:
-    """False, as for `isnan(loss)` or `done`, unless that would fail a check."""
+def _required_truth(code: CodeType, offset: int, line: int) -> bool | None:
+    """The answer that passes, if this is a check."""
     instructions = list(dis.get_instructions(code))
     ahead = [instruction for instruction in instructions if instruction.offset > offset]
     current = instructions[len(instructions) - len(ahead) - 1]
@@ -89,7 +106,7 @@ def _truth_at(code: CodeType, offset: int, line: int) -> bool:
         if_true, if_false = (taken, passed) if "TRUE" in jump.opname else (passed, taken)
         if _raises(if_true) != _raises(if_false):
             return _raises(if_false)
-    return "isfinite" in text
+    return True if "isfinite" in text else None
 
 
 def _raises(branch: list[dis.Instruction]) -> bool:
