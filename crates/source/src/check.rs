@@ -10,6 +10,9 @@ use crate::syntax::{Code, Unreadable};
 /// import all overlap. No real file needs more rounds than this.
 const MAX_FIX_ROUNDS: usize = 50;
 
+/// Each fix is tried on the whole file, so only this many are offered at a time.
+const MAX_FIXES: usize = 100;
+
 /// One mistake in a text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnostic {
@@ -50,15 +53,20 @@ impl Checker<'_> {
                 }
                 let parses =
                     |fix: &Fix| Code::default().add("", &apply_edits(text, &fix.edits), self.magics).is_ok();
+                let offered =
+                    diagnostics.iter().filter(|earlier: &&Diagnostic| earlier.fix.is_some()).count();
                 diagnostics.push(Diagnostic {
                     rule,
                     span: finding.at.span(),
                     message: finding.message,
                     label: finding.label,
                     advice: finding.advice,
-                    fix: finding.fix.filter(parses),
+                    fix: finding.fix.filter(|_| offered < MAX_FIXES).filter(parses),
                 });
             }
+        }
+        if code.gave_up() {
+            return Err(Unreadable::TooTangled);
         }
         diagnostics.sort_by_key(|diagnostic| (diagnostic.span.start, diagnostic.rule));
         diagnostics.dedup_by_key(|diagnostic| (diagnostic.span.start, diagnostic.rule));

@@ -72,7 +72,7 @@ fn files_under(root: &Path) -> Vec<anyhow::Result<PathBuf>> {
             .filter_entry(|entry| !is_foreign(entry))
             .sort_by_file_name(Ord::cmp);
         let is_python =
-            |path: &Path| path.extension().is_some_and(|end| end == "py" || end == "ipynb") && path.is_file();
+            |path: &Path| (ends_with(path, "py") || ends_with(path, "ipynb")) && path.is_file();
         let entries = walker
             .build()
             .map(|entry| entry.map(DirEntry::into_path).map_err(|error| anyhow::anyhow!("{error}")));
@@ -81,6 +81,8 @@ fn files_under(root: &Path) -> Vec<anyhow::Result<PathBuf>> {
     // Naming a folder that is ignored from above, such as a package in a virtual environment, means it.
     Some(walk(true)).filter(|found| !found.is_empty()).unwrap_or_else(|| walk(false))
 }
+
+fn ends_with(path: &Path, extension: &str) -> bool { path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension)) }
 
 /// Whether this is a folder of other people's code.
 fn is_foreign(entry: &DirEntry) -> bool {
@@ -110,7 +112,7 @@ impl Input {
                 && text.contains("\"cells\"");
             return Ok((bytes, is_notebook));
         };
-        let is_notebook = path.extension().is_some_and(|end| end == "ipynb");
+        let is_notebook = ends_with(path, "ipynb");
         let read = |mut file: fs::File| {
             let size = file.metadata()?.len();
             limited(&mut file, is_notebook, size)

@@ -37,7 +37,10 @@ impl<'a> Node<'a> {
     pub fn occurrences(self) -> impl Iterator<Item = Node<'a>> {
         let owner = self.owner();
         let same = move |node: &Node<'a>| (node.is(Kind::Name) || node.binds()) && node.owner() == owner;
-        owner.find(self.name()).filter(same)
+        let first = owner.find(self.name()).find(same);
+        first.into_iter().flat_map(move |first| {
+            first.remembered("occurrences", || owner.find(self.name()).filter(same).collect())
+        })
     }
 
     /// Every place where this variable is bound or deleted.

@@ -144,7 +144,7 @@ fn advise<'a>(found: &Match<'a, '_>, holder: &Holder<'_>) -> Finding<'a> {
         );
         return finding;
     }
-    finding.fix = cut(found).map(|mut edits| {
+    finding.fix = cut(found, holder).map(|mut edits| {
         edits.extend(siblings(store));
         Fix::unsure(edits)
     });
@@ -157,7 +157,7 @@ fn is_backpropagated(read: Node<'_>) -> bool {
 }
 
 /// Detaches the tensors in the stored value.
-fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
+fn cut(found: &Match<'_, '_>, holder: &Holder<'_>) -> Option<Vec<Edit>> {
     let store = &found.store;
     if found.indirect {
         let edits: Vec<_> =
@@ -172,14 +172,19 @@ fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
         others.filter(|item| graph_kept::is_tensor(*item) && item.carries_graph()).map(detached).collect();
     let merges_dict =
         store.how == How::Merge && store.step == Some(Step::Item) && store.site.name() == "update";
-    let each = |template: &str| {
+    let spread = value.children().find(|part| part.is(Kind::Starred)).and_then(Node::value);
+let each_of = |value: Node, template: &str| {
         let (torch, mut edits) = value.importing("torch")?;
         let item = format!("v.detach() if {torch}.is_tensor(v) else v");
         edits.push(value.replaced(template.replace("ITEM", &item).replace("WHOLE", value.text())));
         Some(edits)
     };
-    edits.extend(match rest.iter().map(|stop| stop.hop).collect::<Vec<_>>()[..] {
-        [Hop::Key(_)] => each("{k: ITEM for k, v in WHOLE.items()}")?,
+    let each = |template: &str| each_of(value, template);
+// Rebuilding a named tuple or a model's output as a plain one would lose its fields.
+let is_plain = |name: &str| [name, ""].contains(&holder.stops[holder.stops.len().saturating_sub(2)].type_name);
+edits.extend(match rest.iter().map(|stop| stop.hop).collect::<Vec<_>>()[..] {
+[_] if let Some(arguments) = spread => each_of(arguments, "(ITEM for v in WHOLE)")?,
+        [Hop::Key(_)] if is_plain("dict") => each("{k: ITEM for k, v in WHOLE.items()}")?,
         [] if merges_dict => each("{k: ITEM for k, v in WHOLE.items()}")?,
         [] if store.how == How::Merge
             && matches!(value.kind(), Kind::List | Kind::Comprehension | Kind::Generator) =>
@@ -188,7 +193,8 @@ fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
         }
         [] if store.how == How::Merge => each("[ITEM for v in WHOLE]")?,
         [] => graph_kept::cut(value),
-        [Hop::Index(_)] => each("tuple(ITEM for v in WHOLE)")?,
+        [Hop::Index(_)] if is_plain("tuple") => each("tuple(ITEM for v in WHOLE)")?,
+[Hop::Item] if is_plain("list") => each("[ITEM for v in WHOLE]")?,
         _ => return None,
     });
     Some(edits)

@@ -90,7 +90,7 @@ impl Program {
     }
 
     fn code(&self) -> &Code {
-        self.code.get_or_init(|| {
+        let code = self.code.get_or_init(|| {
             let mut code = Code::default();
             for file in self.files.values() {
                 let _ = code
@@ -98,7 +98,9 @@ impl Program {
                     .or_else(|_| code.add(&file.path, &file.text, true));
             }
             code
-        })
+        });
+        code.rest();
+        code
     }
 
     /// The statement that makes the holder keep the memory. For [`Fault::Stale`] there is an answer
@@ -111,7 +113,7 @@ impl Program {
             Fault::Cycle => (cycle::culprit(&run, question)?, None),
             Fault::Retained | Fault::View => (retained::culprit(&run, question)?, None),
         };
-        Some(Answer { holder: holder.cloned(), ..self.answer(finding) })
+        (!run.code.gave_up()).then(|| Answer { holder: holder.cloned(), ..self.answer(finding) })
     }
 
     /// Growth that no Python object holds, known by where it was made and what is switched on. The
@@ -199,7 +201,7 @@ impl Program {
             let here = near.iter().filter(|frame| frame.file == finding.at.file().path);
             here.map(|frame| frame.line.abs_diff(finding.at.line())).min().unwrap_or(u32::MAX)
         };
-        found.into_iter().min_by_key(distance).map(|finding| self.answer(finding))
+        found.into_iter().min_by_key(distance).filter(|_| !code.gave_up()).map(|finding| self.answer(finding))
     }
 
     /// Where the holder's container is made.

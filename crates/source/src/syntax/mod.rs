@@ -19,6 +19,10 @@ pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// and `elif` nest too, hence the margin.
 pub const MAX_NESTING: usize = 500;
 
+/// Nodes looked at before analysis gives up, which takes about a second. Some questions are quadratic
+/// in how often one name occurs, which only generated code makes matter.
+const MAX_EFFORT: usize = 50_000_000;
+
 /// Why a text could not be analysed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unreadable {
@@ -28,13 +32,15 @@ pub enum Unreadable {
     TooDeep { offset: usize },
     #[error("larger than the limit of {} MiB; exclude the file", MAX_FILE_BYTES >> 20)]
     TooLarge,
+    #[error("too tangled to analyse in {} million steps; split the file, or exclude it", MAX_EFFORT / 1_000_000)]
+    TooTangled,
 }
 
 impl Unreadable {
     pub(crate) fn offset(&self) -> Option<usize> {
         match self {
             Unreadable::Syntax { offset, .. } | Unreadable::TooDeep { offset } => Some(*offset),
-            Unreadable::TooLarge => None,
+            Unreadable::TooLarge | Unreadable::TooTangled => None,
         }
     }
 }
@@ -181,6 +187,7 @@ pub(crate) struct Code {
     pub comments: Vec<Vec<Range<usize>>>,
     answers: RefCell<FxHashMap<(&'static str, u32), Vec<u32>>>,
     open_questions: Cell<u32>,
+    effort: Cell<usize>,
 }
 
 impl Code {
@@ -227,6 +234,24 @@ impl Code {
         Ok(())
     }
 
+    /// Counts the work of looking at `ids`. Past the limit there are none, so every search soon ends.
+    fn charged<'i>(&self, ids: &'i [u32]) -> &'i [u32] {
+        self.effort.set(self.effort.get().saturating_add(ids.len() + 1));
+        if self.gave_up() { &[] } else { ids }
+    }
+
+    /// Whether analysis has been cut short. Nothing that it said can then be trusted.
+    pub fn gave_up(&self) -> bool {
+        self.effort.get() > MAX_EFFORT
+    }
+
+    /// Grants the next question a fresh allowance, unless remembered answers are already spoilt.
+    pub fn rest(&self) {
+        if !self.gave_up() {
+            self.effort.set(0);
+        }
+    }
+
     fn node(&self, id: u32) -> Node<'_> {
         Node { code: self, id }
     }
@@ -250,7 +275,7 @@ impl Code {
 
     /// The nodes of one kind that bear a name. A call bears the last name of what it calls.
     pub fn named<'a>(&'a self, kind: Kind, name: &str) -> impl Iterator<Item = Node<'a>> + use<'a> {
-        self.ids_named(name).iter().map(|&id| self.node(id)).filter(move |node| node.is(kind))
+        self.charged(self.ids_named(name)).iter().map(|&id| self.node(id)).filter(move |node| node.is(kind))
     }
 
     pub fn calls<'a>(&'a self, names: &[&str]) -> Vec<Node<'a>> {

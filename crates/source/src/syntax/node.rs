@@ -93,7 +93,7 @@ impl<'a> Node<'a> {
     pub fn onwards(self) -> impl Iterator<Item = Node<'a>> {
         let end = self.parent().map_or(0, |parent| parent.entry().after);
         std::iter::successors(Some(self), move |node| {
-            Some(node.entry().after).filter(|&id| id < end).map(|id| node.code.node(id))
+            node.code.charged(&[node.entry().after]).first().copied().filter(|&id| id < end).map(|id| node.code.node(id))
         })
     }
 
@@ -124,7 +124,7 @@ impl<'a> Node<'a> {
         let ids = self.code.ids_named(name);
         let (from, to) =
             (ids.partition_point(|&id| id < self.id), ids.partition_point(|&id| id < self.entry().after));
-        ids[from..to].iter().map(move |&id| self.code.node(id))
+        self.code.charged(&ids[from..to]).iter().map(move |&id| self.code.node(id))
     }
 
     /// The calls in this node of anything with one of these names.
@@ -241,7 +241,7 @@ impl<'a> Node<'a> {
     pub fn remembered(self, question: &'static str, answer: impl FnOnce() -> Vec<Node<'a>>) -> Vec<Node<'a>> {
         let (code, key) = (self.code, (question, self.id));
         if let Some(ids) = code.answers.borrow().get(&key) {
-            return ids.iter().map(|&id| code.node(id)).collect();
+            return code.charged(ids).iter().map(|&id| code.node(id)).collect();
         }
         let open = code.open_questions.get();
         if open >= MAX_OPEN_QUESTIONS {

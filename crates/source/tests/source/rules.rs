@@ -99,3 +99,10 @@ fn the_pages_in_the_docs_are_current() {
     }
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), Rule::ALL.len() + 1, "a page has no rule");
 }
+
+#[test]
+fn generated_code_that_would_take_minutes_is_refused() {
+    let body = "    x = x + 1\n    total = total + x\n".repeat(20_000);
+    let text = format!("total = 0\nfor batch in loader:\n    x = model(batch)\n    x.backward()\n{body}");
+    assert_eq!(CHECKER.check(&text), Err(whyoom_source::Unreadable::TooTangled));
+}
