@@ -71,8 +71,7 @@ fn files_under(root: &Path) -> Vec<anyhow::Result<PathBuf>> {
             .parents(outer_rules)
             .filter_entry(|entry| !is_foreign(entry))
             .sort_by_file_name(Ord::cmp);
-        let is_python =
-            |path: &Path| (ends_with(path, "py") || ends_with(path, "ipynb")) && path.is_file();
+        let is_python = |path: &Path| (ends_with(path, "py") || ends_with(path, "ipynb")) && path.is_file();
         let entries = walker
             .build()
             .map(|entry| entry.map(DirEntry::into_path).map_err(|error| anyhow::anyhow!("{error}")));
@@ -82,7 +81,9 @@ fn files_under(root: &Path) -> Vec<anyhow::Result<PathBuf>> {
     Some(walk(true)).filter(|found| !found.is_empty()).unwrap_or_else(|| walk(false))
 }
 
-fn ends_with(path: &Path, extension: &str) -> bool { path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension)) }
+fn ends_with(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension))
+}
 
 /// Whether this is a folder of other people's code.
 fn is_foreign(entry: &DirEntry) -> bool {

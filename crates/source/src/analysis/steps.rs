@@ -35,7 +35,8 @@ impl Code {
         let mut code: Vec<_> = self.step_loops().into_iter().flat_map(Node::reach).collect();
         code.sort();
         code.dedup_by(|inner, outer| outer.contains(*inner));
-        let stores = code.into_iter().flat_map(Node::walk).take_while(|_| !self.gave_up()).flat_map(Node::stores);
+        let stores =
+            code.into_iter().flat_map(Node::walk).take_while(|_| !self.gave_up()).flat_map(Node::stores);
         stores.filter_map(|store| store.site.step_loop().map(|cycle| (store, cycle))).collect()
     }
 }

@@ -173,17 +173,18 @@ fn cut(found: &Match<'_, '_>, holder: &Holder<'_>) -> Option<Vec<Edit>> {
     let merges_dict =
         store.how == How::Merge && store.step == Some(Step::Item) && store.site.name() == "update";
     let spread = value.children().find(|part| part.is(Kind::Starred)).and_then(Node::value);
-let each_of = |value: Node, template: &str| {
+    let each_of = |value: Node, template: &str| {
         let (torch, mut edits) = value.importing("torch")?;
         let item = format!("v.detach() if {torch}.is_tensor(v) else v");
         edits.push(value.replaced(template.replace("ITEM", &item).replace("WHOLE", value.text())));
         Some(edits)
     };
     let each = |template: &str| each_of(value, template);
-// Rebuilding a named tuple or a model's output as a plain one would lose its fields.
-let is_plain = |name: &str| [name, ""].contains(&holder.stops[holder.stops.len().saturating_sub(2)].type_name);
-edits.extend(match rest.iter().map(|stop| stop.hop).collect::<Vec<_>>()[..] {
-[_] if let Some(arguments) = spread => each_of(arguments, "(ITEM for v in WHOLE)")?,
+    // Rebuilding a named tuple or a model's output as a plain one would lose its fields.
+    let is_plain =
+        |name: &str| [name, ""].contains(&holder.stops[holder.stops.len().saturating_sub(2)].type_name);
+    edits.extend(match rest.iter().map(|stop| stop.hop).collect::<Vec<_>>()[..] {
+        [_] if let Some(arguments) = spread => each_of(arguments, "(ITEM for v in WHOLE)")?,
         [Hop::Key(_)] if is_plain("dict") => each("{k: ITEM for k, v in WHOLE.items()}")?,
         [] if merges_dict => each("{k: ITEM for k, v in WHOLE.items()}")?,
         [] if store.how == How::Merge
@@ -194,7 +195,7 @@ edits.extend(match rest.iter().map(|stop| stop.hop).collect::<Vec<_>>()[..] {
         [] if store.how == How::Merge => each("[ITEM for v in WHOLE]")?,
         [] => graph_kept::cut(value),
         [Hop::Index(_)] if is_plain("tuple") => each("tuple(ITEM for v in WHOLE)")?,
-[Hop::Item] if is_plain("list") => each("[ITEM for v in WHOLE]")?,
+        [Hop::Item] if is_plain("list") => each("[ITEM for v in WHOLE]")?,
         _ => return None,
     });
     Some(edits)

@@ -267,7 +267,7 @@ fn placing(store: &Store<'_>, indirect: bool, holder: &Holder<'_>, at: usize) ->
 pub(super) fn narrowed<'a, 's, 'q>(value: Node<'a>, stops: &'s [Stop<'q>]) -> (Node<'a>, &'s [Stop<'q>]) {
     let Some((first, rest)) = stops.split_first() else { return (value, stops) };
     let part_of = |whole: Node<'a>| match (whole.kind(), first.hop) {
-_ if whole.children().any(|part| part.is(Kind::Starred)) => None,
+        _ if whole.children().any(|part| part.is(Kind::Starred)) => None,
         (Kind::Tuple | Kind::List, Hop::Index(at)) => whole.children().nth(at),
         (Kind::Dict, Hop::Key(key)) => {
             whole.children().find(|pair| pair.child(Role::Index).is_some_and(|n| n.name() == key))?.value()

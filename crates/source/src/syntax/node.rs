@@ -93,7 +93,12 @@ impl<'a> Node<'a> {
     pub fn onwards(self) -> impl Iterator<Item = Node<'a>> {
         let end = self.parent().map_or(0, |parent| parent.entry().after);
         std::iter::successors(Some(self), move |node| {
-            node.code.charged(&[node.entry().after]).first().copied().filter(|&id| id < end).map(|id| node.code.node(id))
+            node.code
+                .charged(&[node.entry().after])
+                .first()
+                .copied()
+                .filter(|&id| id < end)
+                .map(|id| node.code.node(id))
         })
     }
 

@@ -101,8 +101,8 @@ fn the_pages_in_the_docs_are_current() {
 }
 
 #[test]
-fn generated_code_that_would_take_minutes_is_refused() {
-    let body = "    x = x + 1\n    total = total + x\n".repeat(20_000);
-    let text = format!("total = 0\nfor batch in loader:\n    x = model(batch)\n    x.backward()\n{body}");
+fn a_name_used_without_end_is_refused() {
+    let text =
+        Rule::GraphKept.examples().0.replace("print(total)", &format!("print({})", "total, ".repeat(20_000)));
     assert_eq!(CHECKER.check(&text), Err(whyoom_source::Unreadable::TooTangled));
 }
