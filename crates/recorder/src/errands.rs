@@ -172,7 +172,7 @@ fn write(last: bool) {
         if !recorder.attached || (recorder.process.forked && recorder.allocations == 0) {
             return;
         }
-        recorder.process.rank = settings::rank().or(recorder.process.rank);
+        recorder.process.rank = settings::rank().or(recorder.stacks.spawned_rank).or(recorder.process.rank);
         let (process, sources) = (recorder.snapshot(), std::mem::take(&mut recorder.stacks.unsaved));
         let (folder, key, eventful) =
             (recorder.settings.folder.clone(), recorder.key.clone(), recorder.censuses > 0);

@@ -14,7 +14,7 @@ use crate::host::HostSampler;
 use crate::ledger::{Ledger, When};
 use crate::lock::Lock;
 use crate::native::NativeSampler;
-use crate::python::{Layout, api};
+use crate::python::{Layout, Obj, api};
 use crate::schedule::{Level, Schedule};
 use crate::segments::Segments;
 use crate::settings::Settings;
@@ -152,8 +152,7 @@ impl Recorder {
         let sighting = Sighting {
             module: address(place.module_at),
             model: address(place.model_at),
-            // The lowest digit of an int, which is at the same offset in every version.
-            batch: self.stacks.local(layout, place.batch_at).map_or(0, |number| number.field(24)),
+            batch: self.stacks.local(layout, place.batch_at).map_or(0, Obj::small_integer),
             size,
         };
         self.process.worker |= place.batch_at.is_some();

@@ -1,9 +1,10 @@
 //! Turns a thread's live frames into a [`Place`]. A place is worked out once; after that it costs
 //! one pass over the frames and one look-up.
 
+use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use whyoom_evidence::{Activity, Frame as Line, StackId, Stacks};
 use whyoom_source::loops::{Loop as LoopRange, loops};
 
@@ -23,6 +24,8 @@ pub struct StackTable {
     pub stacks: Stacks,
     /// The user's files that have been read, and not yet put into the recording.
     pub unsaved: Vec<(String, String)>,
+    /// The index that `torch.multiprocessing.spawn` gave this process.
+    pub spawned_rank: Option<u32>,
     places: FxHashMap<u64, Rc<Place>>,
     codes: FxHashMap<Obj, Rc<Code>>,
     lines: FxHashMap<Line, u32>,
@@ -109,19 +112,25 @@ impl StackTable {
                 place.innermost = Some(steps.add_loop(LoopInfo { stack, ..LoopInfo::default() }));
                 opaque = false;
             }
+            if line.function == "_wrap" && line.file.ends_with("torch/multiprocessing/spawn.py") {
+                self.spawned_rank = slot_of("i").and_then(|slot| layout.local(frame, slot)).map(Obj::small_integer);
+            }
             if line.function == "_call_impl" && activity.is_some() {
                 place.module_at = slot_of("self").map(|slot| (depth, slot));
                 place.model_at = place.model_at.or(place.module_at);
             }
-            if !opaque && activity.is_some() {
+            let expression = layout.expression(frame, offset);
+            place.identity = FxBuildHasher.hash_one((place.identity, address.0, expression));
+            // An optimizer may be given a closure that does the whole step, as in Lightning.
+            if activity.is_some() && (!opaque || place.activity == Some(Activity::OptimizerStep)) {
                 (opaque, place.activity) = (true, activity);
             }
             if !opaque {
                 let around = place.innermost;
                 self.enter_loops(&mut place, &line, &code, address, layout, steps);
-                place.levels.push(Level { code: address.0, offset, around, innermost: place.innermost });
-            } else if line.user {
-                self.loops_of(&line);
+                place.levels.push(Level { code: address.0, expression, offset, around, innermost: place.innermost });} else {
+                let in_loop = |range: &LoopRange| (range.first_line..=range.last_line).contains(&line.line);
+                place.in_inner_loop |= line.function == "__getitem__" || (line.user && self.loops_of(&line).iter().any(in_loop));
             }
             place.stack = self.extend(place.stack, &line);
         }

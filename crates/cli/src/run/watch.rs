@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use whyoom_evidence::units::GIB;
 use whyoom_evidence::{Ending, store};
 use whyoom_system::{Limits, is_census};
 
@@ -22,8 +23,8 @@ const SAMPLE_GAP: Duration = Duration::from_millis(200);
 const FIRST_LOOK: Duration = Duration::from_secs(8);
 /// A program that was asked to stop gets this long before SIGTERM, and as long again before SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
-/// No census outlives its own time limit.
-const LONGEST_CENSUS: Duration = Duration::from_secs(62);
+/// How long the report waits for a census that is still running, for each GiB of the program and one more.
+const CENSUS_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs the program to its end, and completes its recording. With `announce`, findings are printed
 /// on the way. It fails only if the program could not be started.
@@ -97,7 +98,10 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
     job.ending = Some(ending);
     let _ = store::write_job(&folder, &job);
     drop(signals);
-    wait_for_censuses(&folder);
+    if !wait_for_censuses(&folder, CENSUS_PATIENCE * (1 + job.tree_peak.unwrap_or(0) / GIB).min(6) as u32) {
+        job.gaps.push("a census did not finish in time, so a holder may be missing".into());
+        let _ = store::write_job(&folder, &job);
+    }
     Ok(ending)
 }
 
@@ -127,19 +131,25 @@ pub fn rehearse(mut launch: Launch, rehearsal: &Rehearsal, announce: bool) -> an
     Ok(ending)
 }
 
-/// A census child outlives a program that ends, or is killed, soon after it was forked.
-fn wait_for_censuses(folder: &Path) {
+/// A census child outlives a program that ends, or is killed, soon after it was forked. Returns
+/// whether they all finished; the others are ended.
+fn wait_for_censuses(folder: &Path, patience: Duration) -> bool {
     /// A marker is empty from just before the fork until the child has written its id.
     const STARTING: Duration = Duration::from_secs(1);
-    let start = Instant::now();
-    let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let (start, mut finished) = (Instant::now(), true);
+ let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     for marker in
         files.filter(|path| path.extension().is_some_and(|extension| extension == store::PENDING_EXTENSION))
     {
         let is_running = |text: String| text.parse().map_or(start.elapsed() < STARTING, is_census);
-        while std::fs::read_to_string(&marker).is_ok_and(is_running) && start.elapsed() < LONGEST_CENSUS {
+        while std::fs::read_to_string(&marker).is_ok_and(is_running) && start.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(5));
+        }
+        if let Some(stuck) = std::fs::read_to_string(&marker).ok().and_then(|text| text.parse().ok()).filter(|&pid| is_census(pid)) {
+            signals::send(stuck, libc::SIGKILL);
+            finished = false;
         }
         let _ = std::fs::remove_file(marker);
     }
+    finished
 }

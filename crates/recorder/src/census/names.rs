@@ -110,7 +110,7 @@ pub fn of_references(heap: &mut PythonHeap, object: Obj, context: usize, targets
             add_native_attributes(heap, object, kind, &mut known);
         }
     }
-    if context != ATTRIBUTES && kind != Kind::Class {
+    if context != ATTRIBUTES && !matches!(kind, Kind::Class | Kind::Traceback) {
         for (name, offset) in class.slots() {
             let name = if name == "__closure__" { Name::Through(object.0) } else { attribute(name) };
             known.entry(object.field::<Obj>(offset).0).or_insert(name);

@@ -1,9 +1,12 @@
 //! The one place that knows how each version of CPython lays out its frames and code objects.
 //! The offsets are those of 64-bit builds with the GIL.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 
 use super::{Obj, api};
+
+/// `PyCode_Addr2Location`.
+type Locate = unsafe extern "C" fn(Obj, c_int, *mut c_int, *mut c_int, *mut c_int, *mut c_int) -> c_int;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -27,6 +30,7 @@ pub struct Layout {
     first_line: usize,
     /// The bits that 3.14 uses to tag references in frames.
     tag: usize,
+    locate: Option<Locate>,
 }
 
 const V310: Layout = Layout {
@@ -47,6 +51,7 @@ const V310: Layout = Layout {
     flags: 36,
     first_line: 40,
     tag: 0,
+    locate: None,
 };
 const V311: Layout = Layout {
     minor: 11,
@@ -112,7 +117,9 @@ impl Layout {
         // SAFETY: the version is a static C string.
         let version = unsafe { CStr::from_ptr(api::Py_GetVersion()) }.to_string_lossy();
         let minor: u32 = version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
-        let layout = [V310, V311, V312, V313, V314].into_iter().find(|layout| layout.minor == minor)?;
+        let mut layout = [V310, V311, V312, V313, V314].into_iter().find(|layout| layout.minor == minor)?;
+        // SAFETY: the function has this type, and a missing one is null, which is `None`.
+        layout.locate = unsafe { std::mem::transmute::<*mut libc::c_void, Option<Locate>>(libc::dlsym(libc::RTLD_DEFAULT, c"PyCode_Addr2Location".as_ptr())) };
         // Pre-releases may differ, and a wrong offset cannot be tried safely.
         let release = version.split(' ').next()?.trim_end_matches('+');
         if version.contains("free-threading")
@@ -174,6 +181,18 @@ impl Layout {
         // SAFETY: the frame keeps its code alive, and the function only reads its line table.
         let line = |offset: u32| unsafe { api::PyCode_Addr2Line(self.code(frame), offset as i32) };
         self.offset(frame).map_or(0, |offset| line(offset).max(0) as u32)
+    }
+
+    /// The lines and columns of the expression that is running. Unlike the offset, they stay the same
+    /// when the interpreter specialises a call, which 3.10 does not do.
+    pub fn expression(&self, frame: Frame, offset: u32) -> [c_int; 4] {
+        let mut span = [offset as c_int, 0, 0, 0];
+        if let Some(locate) = self.locate {
+            let [line, column, end_line, end_column] = &mut span;
+            // SAFETY: the frame keeps its code alive, and the function only reads its line table.
+            unsafe { locate(self.code(frame), offset as c_int, line, column, end_line, end_column) };
+        }
+        span
     }
 
     pub fn globals(&self, frame: Frame) -> Obj {

@@ -95,6 +95,11 @@ impl Obj {
         })?
     }
 
+    /// The lowest digit of an `int`, read without the GIL. Zero may have no digit at all.
+    pub fn small_integer(self) -> u32 {
+        if self.length() == 0 { 0 } else { self.field(24) }
+    }
+
     /// The items of a tuple; none for anything else.
     pub fn items(self, layout: &super::Layout) -> impl Iterator<Item = Obj> + use<> {
         let (length, start) =

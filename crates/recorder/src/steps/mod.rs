@@ -18,6 +18,8 @@ pub use place::{Level, Place, Sighting};
 
 /// A plain loop with fewer turns than this is a detail of the loop around it.
 const FEWEST_PLAIN_TURNS: u64 = 16;
+/// This many turns in a row with a single call show that to be the loop's usual way.
+const REPEATED_TURNS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LoopId(usize);
@@ -45,6 +47,8 @@ struct Loop {
     has_loader: bool,
     /// It allocates in more than one place, so its turns show in the stacks.
     varied: bool,
+    /// Most of its turns allocate in one call only, whatever a rare one does.
+    repeats: bool,
     /// The model that its first step called, and whether a later step has called the same one.
     model: (usize, bool),
     entries: u32,
@@ -184,8 +188,10 @@ impl Steps {
             let is_turn = |place: &Place| {
                 self.encloses(innermost, place.innermost) && place.activity != Some(Activity::NewPass)
             };
-            self.loops[innermost.0].varied =
-                !stayed && is_turn(place) && last.as_deref().is_some_and(is_turn);
+            let is_elsewhere = !stayed && is_turn(place) && last.as_deref().is_some_and(is_turn);
+            let found = &mut self.loops[innermost.0];
+            found.repeats |= self.thread.1.repeats.turns >= REPEATED_TURNS;
+            found.varied = is_elsewhere && !found.repeats;
             let again = self.thread.1.repeats.starts_again(place, sighting, stayed);
             if again {
                 Some(innermost)

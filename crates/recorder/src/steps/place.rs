@@ -8,13 +8,21 @@ use whyoom_evidence::{Activity, Bytes, StackId};
 use super::{LoopId, Steps};
 
 /// One frame of a [`Place`].
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Level {
     pub code: usize,
+    /// Which expression is running, and where its instruction is.
+    pub expression: [i32; 4],
     pub offset: u32,
     /// The innermost loop around the call of this frame, and around its running instruction.
     pub around: Option<LoopId>,
     pub innermost: Option<LoopId>,
+}
+
+impl PartialEq for Level {
+    fn eq(&self, other: &Self) -> bool {
+        (self.code, self.expression) == (other.code, other.expression)
+    }
 }
 
 /// A stack, exact to the instruction.
@@ -22,12 +30,16 @@ pub struct Level {
 pub struct Place {
     /// Never 0, and never used twice.
     pub serial: u32,
+    /// The same for places that differ only in how their calls have been specialised.
+    pub identity: u64,
     pub stack: StackId,
     /// Outermost first, down to the call of `activity`.
     pub levels: Vec<Level>,
     pub innermost: Option<LoopId>,
     /// The outermost thing that PyTorch is doing.
     pub activity: Option<Activity>,
+    /// Whether it is somewhere that one such call comes to many times, like a dataset's `__getitem__`.
+    pub in_inner_loop: bool,
     /// The depth and slot of the innermost and outermost running modules, and of a worker's batch number.
     pub module_at: Option<(usize, usize)>,
     pub model_at: Option<(usize, usize)>,
@@ -77,13 +89,17 @@ impl Place {
 #[derive(Default)]
 pub(super) struct Repeats {
     /// The order in which the call's allocations were first seen.
-    order: FxHashMap<(u32, usize), usize>,
+    order: FxHashMap<(u64, usize), usize>,
     last_size: Bytes,
     last: usize,
     /// The first and last allocations of the sequence, as far as they are known.
     start: usize,
     end: usize,
     seen: usize,
+    /// The module of the last allocation, if that was in an inner loop.
+    last_inner: Option<usize>,
+    /// How many times the sequence has begun again.
+    pub turns: u32,
 }
 
 impl Repeats {
@@ -95,10 +111,10 @@ impl Repeats {
     pub fn starts_again(&mut self, place: &Place, sighting: Sighting, same_call: bool) -> bool {
         if !same_call {
             self.order.clear();
-            (self.start, self.end, self.seen) = (usize::MAX, 0, 0);
+            (self.start, self.end, self.seen, self.turns) = (usize::MAX, 0, 0, 0);
         }
         let next = self.order.len();
-        let key = (place.serial, sighting.module);
+        let key = (place.identity, sighting.module);
         let now = if next < Self::LEARNING {
             *self.order.entry(key).or_insert(next)
         } else {
@@ -115,10 +131,13 @@ impl Repeats {
         // One operator may allocate the same thing a few times over.
         let is_alone = sighting.size == std::mem::replace(&mut self.last_size, sighting.size)
             && self.seen > now + Self::STUTTER;
-        let again = same_call && may_start && before >= self.end && (before > now || is_alone);
+        let inner = place.in_inner_loop.then_some(sighting.module);
+ let is_inner_turn = std::mem::replace(&mut self.last_inner, inner) == inner && inner.is_some();
+ let again = same_call && may_start && !is_inner_turn && before >= self.end && (before > now || is_alone);
         if again && self.seen < Self::LEARNING {
             (self.start, self.end) = (now, before);
         }
+        self.turns = self.turns.saturating_add(again.into());
         again
     }
 }

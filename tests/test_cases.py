@@ -1,0 +1,47 @@
+"""Every program in tests/cases gets the diagnosis in its expect.toml."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+try:
+    import tomllib
+except ImportError:
+    import tomli as tomllib
+
+ROOT = Path(__file__).parent.parent
+SCHEMA = json.loads(next((ROOT / "docs").glob("*.schema.json")).read_text())
+
+
+def programs():
+    for path in sorted((ROOT / "tests" / "cases").glob("*/expect.toml")):
+        expect = tomllib.loads(path.read_text())
+        for script in sorted(path.parent.glob("*.py")):
+            name = f"{path.parent.name}-{script.stem}"
+            needs_gpu = "cuda" in expect["needs"]
+            if not needs_gpu:
+                yield pytest.param(script, expect, [], id=name)
+            # The rest on the simulated GPU would double the time, and take no other path.
+            often = needs_gpu or (script.stem == "bad" and expect["memory"] == "device")
+            flags = ["--simulate-gpu", expect.get("gpu", "8GiB")]
+            yield pytest.param(script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("script", "expect", "flags"), list(programs()))
+def test_case(shop, script, expect, flags):
+    done = shop.diagnose(script.read_text(), *flags)
+    report = done.report
+    jsonschema.validate(report, SCHEMA)
+    if script.stem == "good":
+        assert (report["verdict"], report["findings"]) == ("healthy", []), done.stderr
+        return
+    assert report["verdict"] == "problem", done.stderr
+    first = report["findings"][0]
+    assert first["cause"] in [expect["cause"], *expect.get("also", [])], done.stderr
+    assert all(name in (first["holder"] or "") for name in expect["holder"]), done.stderr
+    holders = " ".join(finding["holder"] or "" for finding in report["findings"])
+    assert not any(name in holders for name in expect.get("innocent", [])), done.stderr
+    assert shop.line(first["blame"]) in expect["lines"], done.stderr
+    assert first["advice"]

@@ -1,0 +1,278 @@
+"""Whatever goes wrong, the program finishes with its own result, and whyoom says what it lost."""
+
+import json
+import os
+import signal
+import subprocess
+import textwrap
+import time
+
+import pytest
+
+pytestmark = pytest.mark.versions
+
+
+def leak(before="", each="", after=""):
+    """A program that leaks 1 MiB a step, with something else going on."""
+    return "\n".join(
+        [
+            "import gc, os, sys, time, torch",
+            textwrap.dedent(before),
+            "model, kept = torch.nn.Linear(8, 1024), []",
+            "for step in range(60):",
+            "    kept.append(model(torch.ones(256, 8)).detach())",
+            textwrap.indent(textwrap.dedent(each), "    "),
+            textwrap.dedent(after),
+            "print('finished', len(kept))",
+        ]
+    )
+
+
+def missing(report):
+    return " ".join(note["message"] for note in report["notes"] if note["kind"] == "missing")
+
+
+def assert_unharmed_and_diagnosed(done):
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "finished 60"), done.stderr
+    assert "kept[*]" in [finding["holder"] for finding in done.report["findings"]], done.stderr
+    assert not missing(done.report)
+
+
+def test_a_vanished_folder(shop):
+    shop.write("train.py", leak(each="if step == 1: os.system('rm -r $WHYOOM_RECORDING')"))
+    done = shop.whyoom("run", "train.py")
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert "recording has stopped" in done.stderr and "the recording was lost" in done.stderr
+
+
+def test_a_full_folder(shop):
+    done = shop.diagnose(leak(before="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))"))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert "recording has stopped" in done.stderr and done.report["verdict"] == "inconclusive"
+
+
+SIGNAL_CENSUSES = """
+    import glob, signal
+
+    ballast = [[] for _ in range(1_000_000)]
+
+    def signal_censuses(number):
+        while markers := glob.glob(os.environ["WHYOOM_RECORDING"] + "/*.pending"):
+            try:
+                os.kill(int(open(markers[0]).read()), number)
+            except (OSError, ValueError):
+                pass
+"""
+
+
+@pytest.mark.parametrize(("number", "words"), [("SIGSEGV", "a census crashed"), ("SIGALRM", "ran out of time")])
+def test_a_census_that_crashes_or_times_out(shop, number, words):
+    done = shop.diagnose(leak(SIGNAL_CENSUSES, f"signal_censuses(signal.{number})", "time.sleep(0.5)"))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert words in missing(done.report) and done.report["verdict"] == "problem"
+
+
+def test_a_census_that_hangs(shop):
+    stop = """
+        if step == 2:
+            while not (pid := open(glob.glob(os.environ["WHYOOM_RECORDING"] + "/*.pending")[0]).read()):
+                pass
+            os.kill(int(pid), signal.SIGSTOP)
+    """
+    done = shop.diagnose(leak(SIGNAL_CENSUSES, stop))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert "did not finish" in missing(done.report) and done.report["findings"][0]["holder"] == "kept[*]"
+
+
+def test_a_census_that_cannot_be_forked(shop):
+    # A seccomp filter that refuses `clone` with no flags, as a full process table would.
+    refuse = """
+        import ctypes, platform, struct
+
+        clone = {"x86_64": 56, "aarch64": 220}[platform.machine()]
+        rules = [(32, 0, 0, 0), (21, 0, 3, clone), (32, 0, 0, 16), (21, 0, 1, 0), (6, 0, 0, 0x5000B), (6, 0, 0, 0x7FFF0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+        prctl = ctypes.CDLL(None).prctl
+        assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+    """
+    done = shop.diagnose(leak(refuse))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert "could not fork" in missing(done.report)
+    assert done.report["findings"][0]["cause"] == "unexplained"
+
+
+def test_the_supervisor_killed(shop):
+    shop.write("train.py", leak(each="if step == 20: os.kill(os.getppid(), 9)"))
+    done = shop.whyoom("run", "train.py")
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "finished 60\n")
+    while list(shop.folder.glob(".whyoom/*/*.pending")):
+        time.sleep(0.1)
+    assert "kept[*]" in shop.whyoom("report").stdout
+
+
+def test_threads_allocating_while_workers_fork(shop):
+    before = """
+        import threading
+
+        done = threading.Event()
+
+        def churn():
+            while not done.is_set():
+                torch.ones(64).add(1)
+                time.sleep(0.0005)
+
+        threads = [threading.Thread(target=churn) for _ in range(32)]
+        [thread.start() for thread in threads]
+    """
+    each = "if step % 6 == 0: assert sum(map(int, torch.utils.data.DataLoader(range(4), num_workers=2))) == 6"
+    assert_unharmed_and_diagnosed(shop.diagnose(leak(before, each, "done.set()")))
+
+
+def test_a_graph_a_million_nodes_deep(shop):
+    before = """
+        deep = torch.ones(1, requires_grad=True)
+        for _ in range(1_000_000):
+            deep = deep.neg()
+    """
+    assert_unharmed_and_diagnosed(shop.diagnose(leak(before, after="del deep")))
+
+
+def test_no_object_of_the_program_is_run(shop):
+    before = """
+        import warnings, numpy
+        warnings.simplefilter("ignore")
+
+        def tripwire(name):
+            def run(*arguments, **options):
+                if armed:
+                    open("tripped", "a").write(name + " ")
+                return {"__hash__": 1, "__len__": 1, "__repr__": ""}.get(name, NotImplemented)
+            return run
+
+        armed = False
+        names = "__repr__ __str__ __eq__ __hash__ __getattr__ __del__ __len__ __iter__ __sizeof__ __index__".split()
+        traps = {name: tripwire(name) for name in names} | {"shape": property(tripwire("shape"))}
+        Meta = type("Meta", (type,), {"__getattr__": tripwire("meta"), "__repr__": tripwire("meta")})
+        Hostile = Meta("Hostile", (), traps)
+
+        class Spy(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, arguments=(), options=None):
+                tripwire("torch function")()
+                return super().__torch_function__(function, types, arguments, options or {})
+
+        class Wrapper(torch.Tensor):
+            __torch_dispatch__ = classmethod(tripwire("dispatch"))
+
+        big = lambda: torch.ones(1 << 16)
+        hostile, key = Hostile(), Hostile()
+        hostile.tensor, hostile.me = big(), hostile
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach()], tripwire("unpack")):
+            hooked = big().requires_grad_().exp()
+        zoo = [
+            {key: big(), "\\x1b[31m": big(), "\\ud800": big()},
+            type("Bag", (dict,), traps)(a=big()),
+            type("Row", (list,), traps)([big()]),
+            type("list", (), traps)(),
+            big().as_subclass(Spy),
+            torch.Tensor._make_wrapper_subclass(Wrapper, (3,), dispatch_sizes_strides_policy="sizes"),
+            torch.empty(1 << 40, device="meta"),
+            torch.eye(300).to_sparse(),
+            torch.eye(300).to_sparse_csr(),
+            torch.nested.nested_tensor([big(), torch.ones(3)]),
+            torch.nested.nested_tensor([big(), torch.ones(3)], layout=torch.jagged),
+            big().to_mkldnn(),
+            big().untyped_storage(),
+            numpy.empty(2, dtype=object),
+        ]
+        gc.freeze()
+        armed = True
+    """
+    done = shop.diagnose(leak(before, after="armed = False"))
+    assert_unharmed_and_diagnosed(done)
+    assert not (shop.folder / "tripped").exists(), (shop.folder / "tripped").read_text()
+
+
+def test_beside_a_debugger_coverage_and_profiler(shop):
+    before = """
+        import coverage, io, pdb
+
+        measured = coverage.Coverage(data_file=None)
+        measured.start()
+        profiler = torch.profiler.profile(profile_memory=True)
+        profiler.start()
+    """
+    each = """
+        if step == 30:
+            measured.stop()
+            pdb.Pdb(stdin=io.StringIO("next\\np step + 1000\\ncontinue\\n"), stdout=sys.stdout).set_trace()
+    """
+    after = """
+        profiler.stop()
+        assert sum(event.cpu_memory_usage for event in profiler.events() if event.name == "aten::linear") == 60 << 20
+        assert measured.get_data().measured_files()
+    """
+    done = shop.diagnose(leak(before, each, after))
+    assert_unharmed_and_diagnosed(done)
+    assert "1030" in done.stdout or "1031" in done.stdout
+
+
+def test_whyoom_inside_whyoom(shop):
+    shop.write("train.py", leak())
+    done = shop.whyoom("run", "--", "whyoom", "run", "--json", "inner.json", "train.py")
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert json.loads((shop.folder / "inner.json").read_text())["findings"][0]["holder"] == "kept[*]"
+    assert "inconclusive" in done.stderr
+
+
+def test_a_torch_that_cannot_be_hooked(shop):
+    shop.write("torch/__init__.py", "")
+    done = shop.diagnose("import torch; print('finished')")
+    assert (done.returncode, done.stdout, done.report["verdict"]) == (0, "finished\n", "inconclusive")
+    assert "could not be hooked" in missing(done.report)
+
+
+def test_a_census_during_updates_in_place_copies_almost_nothing(shop):
+    # The program measures its own tree, census child included, while a child is alive.
+    program = """
+        import glob, os, torch
+
+        def pss(pid):
+            return next(int(line.split()[1]) for line in open(f"/proc/{pid}/smaps_rollup") if line.startswith("Pss_Anon"))
+
+        weights = [torch.ones(1 << 24) for _ in range(32)]
+        model, alone, together = torch.nn.Linear(4, 4), pss("self"), []
+        for step in range(8):
+            model(torch.ones(4))
+            for weight in weights:
+                weight.add_(1)
+                for marker in glob.glob(os.environ["WHYOOM_RECORDING"] + "/*.pending"):
+                    try:
+                        together.append(pss("self") + pss(int(open(marker).read())))
+                    except (OSError, ValueError, StopIteration):
+                        pass
+        print(alone, len(together), max(together))
+    """
+    done = shop.diagnose(program)
+    alone, samples, most = map(int, done.stdout.split())
+    assert alone > 2 << 20 and samples > 0
+    assert most < 1.1 * alone
+
+
+def test_everything_killed_in_mid_leak(shop):
+    wait = """
+        import glob
+        time.sleep(1), model(torch.ones(256, 8)), time.sleep(1)
+        while glob.glob(os.environ["WHYOOM_RECORDING"] + "/*.pending"):
+            time.sleep(0.1)
+        print("leaked", flush=True)
+        time.sleep(300)
+    """
+    shop.write("train.py", leak(after=wait))
+    options = {"cwd": shop.folder, "env": shop.env, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["whyoom", "run", "train.py"], **options) as run:
+        assert run.stdout.readline() == b"leaked\n"
+        os.killpg(run.pid, signal.SIGKILL)
+    shop.whyoom("report", "--json", "report.json")
+    report = json.loads((shop.folder / "report.json").read_text())
+    assert (report["ended"]["how"], report["findings"][0]["holder"]) == ("killed", "kept[*]")

@@ -1,0 +1,181 @@
+"""Host memory: limits, killed jobs, slow growth on a large base, and several ranks."""
+
+import json
+import os
+import signal
+import uuid
+from pathlib import Path
+
+import pytest
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def limited(shop):
+    """Runs whyoom in a memory cgroup of its own, and gives the result with its report."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    groups = {line.split(":")[1]: line.split(":", 2)[2].lstrip("/") for line in lines}
+    if "memory" in groups:
+        parent, files = Path("/sys/fs/cgroup/memory", groups["memory"]), ["memory.limit_in_bytes"]
+    else:
+        parent, files = Path("/sys/fs/cgroup", groups.get("", "")), ["memory.max"]
+    group = parent / f"whyoom-test-{uuid.uuid4().hex}"
+    try:
+        group.mkdir()
+    except OSError as error:
+        pytest.skip(f"cannot make a cgroup: {error}")
+
+    def run(limit, program):
+        if not (group / files[0]).exists():
+            pytest.skip("the memory controller is not delegated")
+        (group / files[0]).write_text(str(limit))
+        join = (group / "cgroup.procs").write_text
+        return shop.diagnose(program, preexec_fn=lambda: join(str(os.getpid())))
+
+    yield run
+    group.rmdir()
+
+
+def test_a_job_at_nine_tenths_of_its_limit_still_finishes(limited):
+    program = """
+        import numpy, torch
+
+        def resident():
+            return next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith("RssAnon"))
+
+        ballast = numpy.ones(int(0.9 * (1 << 30)) - resident() - (40 << 20), numpy.uint8)
+        model, kept = torch.nn.Linear(8, 1024), []
+        for step in range(40):
+            kept.append(model(torch.ones(256, 8)).detach())
+            ballast[::4096] += 1
+        print("finished", resident() >= 0.9 * (1 << 30))
+    """
+    done = limited(1 << 30, program)
+    assert (done.returncode, done.stdout) == (0, "finished True\n")
+    assert "a census was skipped" in done.stderr and done.report["verdict"] == "problem"
+    assert 40 < done.report["findings"][0]["full_at_step"] < 160
+
+
+def test_the_oom_killer_is_named_and_the_holder_survives(limited):
+    program = """
+        import time, torch
+
+        model, kept = torch.nn.Linear(8, 1024), []
+        while True:
+            kept.append(model(torch.ones(512, 8)).detach())
+            time.sleep(0.01)
+    """
+    done = limited(900 * MIB, program)
+    assert (done.returncode, done.report["ended"]["how"]) == (-signal.SIGKILL, "killed")
+    assert done.report["findings"][0]["holder"] == "kept[*]"
+    assert "OOM killer ended the program, at its cgroup's limit of 900 MiB" in done.report["notes"][0]["message"]
+
+
+def test_a_killed_worker_still_has_its_holder(shop):
+    program = """
+        import os, time, torch
+
+        class Tiles(torch.utils.data.Dataset):
+            seen = []
+
+            def __len__(self):
+                return 1000
+
+            def __getitem__(self, index):
+                self.seen.append(torch.ones(256, 1024))
+                time.sleep(0.03)
+                if index == 90:
+                    os.kill(os.getpid(), 9)
+                return torch.ones(2)
+
+        if __name__ == "__main__":
+            for batch in torch.utils.data.DataLoader(Tiles(), num_workers=1, multiprocessing_context="forkserver"):
+                batch.sum()
+    """
+    done = shop.diagnose(program)
+    finding = done.report["findings"][0]
+    assert (done.report["ended"]["how"], finding["process"]) == ("killed", "worker")
+    assert "seen[*]" in finding["holder"] and shop.line(finding["blame"]).startswith("self.seen.append")
+    assert "not by the kernel's OOM killer" in done.report["notes"][0]["message"]
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_one_percent_an_epoch_on_seven_gib(shop, leaks):
+    program = f"""
+        import numpy, torch
+
+        data, kept = numpy.ones(7 << 30, numpy.uint8), []
+        model = torch.nn.Linear(64, 1)
+        for epoch in range(8):
+            for step in range(20):
+                rows = data[: (7 << 30) // 2000].copy()
+                model(torch.from_numpy(rows[:64]).float()).sum().backward()
+                if {leaks}:
+                    kept.append(rows)
+    """
+    report = shop.diagnose(program).report
+    assert [finding["holder"] for finding in report["findings"]] == (["kept[*]"] if leaks else [])
+    assert report["verdict"] == ("problem" if leaks else "healthy")
+    if leaks:
+        parts = {part["name"]: part["bytes"] for part in report["memories"][-1]["growth_parts"]}
+        assert parts["NumPy arrays"] > 0.9 * sum(parts.values()) > 450 * MIB
+
+
+RANKS = """
+    import os, torch
+    import torch.distributed as dist
+
+    def train(rank):
+        model, kept = torch.nn.Linear(8, 1024), []
+        if dist.is_initialized():
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        for step in range(100):
+            output = model(torch.ones(256, 8))
+            output.sum().backward()
+            if rank in {leaking}:
+                kept.append(output.detach())
+
+    if __name__ == "__main__":
+        {start}
+"""
+
+
+def test_only_the_leaking_rank_of_a_torchrun_is_accused(shop):
+    start = "dist.init_process_group('gloo'); train(dist.get_rank()); dist.destroy_process_group()"
+    shop.write("train.py", RANKS.format(leaking=[1], start=start))
+    launch = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launch += ["--local-addr=127.0.0.1", "train.py"]
+    done = shop.whyoom("run", "--json", "report.json", "--", *launch, env={"GLOO_SOCKET_IFNAME": "lo"})
+    report = json.loads((shop.folder / "report.json").read_text())
+    assert done.returncode == 0, done.stderr
+    assert [(finding["ranks"], finding["holder"]) for finding in report["findings"]] == [([1], "train(): kept[*]")]
+    assert sorted(memory["rank"] for memory in report["memories"] if memory["name"] == "cpu") == [0, 1]
+    assert "rank 1 stands out" in done.stderr
+
+
+def test_children_of_mp_spawn_have_ranks_and_one_finding(shop):
+    report = shop.diagnose(RANKS.format(leaking=[0, 1], start="torch.multiprocessing.spawn(train, nprocs=2)")).report
+    assert [finding["ranks"] for finding in report["findings"]] == [[0, 1]]
+
+
+def test_tasks_that_share_an_output_folder_are_merged(shop):
+    shop.write("train.py", RANKS.format(leaking=[0, 1], start="train(int(os.environ['SLURM_PROCID']))"))
+    task = "SLURM_NTASKS=2 SLURM_PROCID={} whyoom run --output shared train.py"
+    shop.call("sh", "-c", f"{task.format(0)} & {task.format(1)}; wait")
+    shop.whyoom("report", "shared", "--json", "report.json")
+    report = json.loads((shop.folder / "report.json").read_text())
+    assert [finding["ranks"] for finding in report["findings"]] == [[0, 1]]
+
+
+def test_descriptors_running_out_is_a_finding_however_small(shop):
+    program = """
+        import resource, torch
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        labels = []
+        for batch in torch.utils.data.DataLoader(torch.ones(100, 512), num_workers=1):
+            labels.append(batch)
+    """
+    finding = shop.diagnose(program).report["findings"][0]
+    assert finding["holder"] == "labels[*]" and "file descriptor" in " ".join(finding["details"])

@@ -1,0 +1,205 @@
+"""The command line of `whyoom run`, and that the program does not notice it."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LEAK = """
+    import torch
+
+    model, kept = torch.nn.Linear(8, 1024), []
+    for step in range({steps}):
+        kept.append(model(torch.ones(256, 8)).detach())
+        {each}
+    {end}
+"""
+
+
+def leak(steps=60, each="pass", end="pass"):
+    return LEAK.format(steps=steps, each=each, end=end)
+
+
+def test_the_program_sees_and_prints_what_it_would_have(shop):
+    shop.write("site/sitecustomize.py", "import builtins; builtins.CUSTOMISED = True")
+    shop.write(
+        "work/train.py",
+        """
+        import random, signal, sys
+
+        print("torch" in sys.modules, CUSTOMISED, __name__, __file__, sys.argv, sys.path, sys.stdin.read())
+        import torch
+
+        print(len(sys.meta_path), signal.pthread_sigmask(signal.SIG_BLOCK, []), sys.gettrace(), sys.getprofile())
+        torch.manual_seed(0), random.seed(0)
+        model, kept = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.Dropout()), []
+        optimizer = torch.optim.Adam(model.parameters())
+        for x in torch.utils.data.DataLoader(torch.randn(60 * 256, 8), batch_size=256, shuffle=True):
+            kept.append(model(x))
+            loss = kept[-1].square().mean()
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+            print(loss.item().hex(), random.random())
+        model(torch.ones(3))
+        """,
+    )
+    arguments = ["work/train.py", "--json", "-m", "--", "two words"]
+    options = {"input": "piped", "env": {"PYTHONPATH": str(shop.folder / "site")}}
+    plain = shop.call(sys.executable, *arguments, **options)
+    watched = shop.whyoom("run", *arguments, **options)
+    assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
+    assert "RuntimeError" in plain.stderr and watched.stderr.startswith(plain.stderr)
+    assert "kept[*]" in watched.stderr
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "how"),
+    [
+        ("raise SystemExit(7)", 7, "exit"),
+        ("import os; os._exit(9)", 9, "exit"),
+        ("raise ValueError", 1, "exception"),
+        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "stopped"),
+    ],
+)
+def test_every_ending_gives_a_report_and_the_programs_status(shop, end, status, how):
+    done = shop.diagnose(leak(end=end), "--strict")
+    assert (done.returncode, done.report["ended"]) == (status, {"how": how, "step": 60})
+    assert done.report["findings"][0]["holder"] == "kept[*]"
+    assert done.report["findings"][0]["bytes_per_step"] == 256 * 1024 * 4
+
+
+def test_steps_stops_cleanly_and_strict_and_report_agree(shop):
+    program = leak(steps=10**6).replace("import torch", "import atexit, torch; atexit.register(print, 'tidied')")
+    done = shop.diagnose(program, "--steps", "50", "--strict")
+    assert (done.returncode, done.stdout) == (3, "tidied\n")
+    assert done.report["ended"] == {"how": "stopped", "step": 50}
+    assert "not seen whether this is released" in " ".join(done.report["findings"][0]["details"])
+    assert shop.whyoom("report", "--json", "again.json").returncode == 0
+    assert json.loads((shop.folder / "again.json").read_text()) == done.report
+    recording = next((shop.folder / ".whyoom").glob("2*"))
+    assert all(path.stat().st_mode & 0o077 == 0 for path in [recording, *recording.iterdir()])
+
+
+def test_a_long_run_is_told_once_and_ended_by_for(shop):
+    program = """
+        import time, torch
+
+        model, total = torch.nn.Linear(1024, 1), 0
+        while True:
+            total = total + model(torch.ones(64, 1024)).sum()
+            time.sleep(0.01)
+    """
+    done = shop.diagnose(program, "--for", "24s")
+    assert (done.returncode, done.report["ended"]["how"]) == (0, "stopped")
+    assert done.stderr.count("while the program runs") == 1
+
+
+def test_steps_and_epochs_are_found(shop):
+    program = """
+        import torch
+        from torch.utils.data import DataLoader
+
+        samples = [torch.ones(4) * n for n in range(40)]
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4096), torch.nn.ReLU(), torch.nn.Linear(4096, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        for epoch in range(3):
+            for x in DataLoader(samples, batch_size=4, shuffle=True):
+                model(x).sum().backward()
+                optimizer.step()
+            with torch.no_grad():
+                for x in samples[:7]:
+                    model(x)
+    """
+    report = shop.diagnose(program).report
+    loops = [(loop["kind"], loop["at"]["line"], loop["steps"], loop["epochs"]) for loop in report["loops"]]
+    assert loops == [("training", 8, 30, 3), ("evaluation", 12, 21, 3)]
+    parts = {part["name"]: part["bytes"] for part in report["memories"][0]["peak_parts"]}
+    weights = 4 * (5 * 4096 + 4097)
+    assert parts["parameters"] == weights and parts["gradients"] >= weights and parts["optimizer state"] >= 2 * weights
+
+
+def test_modules_commands_and_programs_without_torch(shop):
+    shop.write("tool/__main__.py", "import sys; print(sys.argv[1:], 'torch' in sys.modules)")
+    module = shop.whyoom("run", "--strict", "-m", "tool", "--steps", "x")
+    assert (module.returncode, module.stdout) == (4, "['--steps', 'x'] False\n")
+    assert "no process was seen to import torch" in module.stderr
+    command = shop.whyoom("run", "--", "sh", "-c", "echo $0; exit 5", "name")
+    assert (command.returncode, command.stdout) == (5, "name\n")
+
+
+def test_a_terminal_stays_a_terminal(shop):
+    shop.write("train.py", "import sys; print('tty', sys.stdin.isatty(), sys.stdout.isatty(), sys.stderr.isatty())")
+    shown = {}
+    for name, env in [("colour", {}), ("plain", {"NO_COLOR": "1"})]:
+        ours, theirs = pty.openpty()
+        streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "capture_output": False}
+        shop.whyoom("run", "train.py", env={"TERM": "xterm", **env}, **streams)
+        shown[name] = os.read(ours, 65536)
+        os.close(ours), os.close(theirs)
+    assert b"tty True True True" in shown["colour"]
+    assert b"\x1b[" in shown["colour"] and b"\x1b[" not in shown["plain"]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_signals_reach_the_program_once(shop, send):
+    shop.write(
+        "train.py",
+        """
+        import signal
+
+        wanted = {signal.SIGUSR1, signal.SIGTERM}
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        print("ready", flush=True)
+        while (got := signal.sigwait(wanted)) != signal.SIGTERM:
+            print(got.name, flush=True)
+        raise SystemExit(42)
+        """,
+    )
+    options = {"cwd": shop.folder, "env": shop.env, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["whyoom", "run", "train.py"], start_new_session=True, **options) as run:
+        assert run.stdout.readline() == "ready\n"
+        send(run.pid, signal.SIGUSR1)
+        assert run.stdout.readline() == "SIGUSR1\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            run.wait(0.5)
+        send(run.pid, signal.SIGTERM)
+        assert (run.stdout.read(), run.wait()) == ("", 42)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "cannot open the script missing.py"),
+        (["sh", "job"], "put `--` before it"),
+        (["--", "no-such-launcher"], "check that it is installed"),
+        (["--output", "train.py/recordings", "train.py"], "name a folder that you may write to"),
+        (["--json", "missing/report.json", "train.py"], "cannot write missing/report.json"),
+        (["--for", "soon", "train.py"], "such as 90s"),
+    ],
+)
+def test_what_cannot_start_says_why(shop, arguments, words):
+    shop.write("train.py", "print('ran')")
+    done = shop.whyoom("run", *arguments)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert words in done.stderr
+
+
+def test_only_the_latest_twenty_runs_are_kept(shop):
+    for _ in range(22):
+        shop.whyoom("run", "--", "true")
+    assert len(list((shop.folder / ".whyoom").glob("2*"))) == 20
+    assert (shop.folder / ".whyoom" / ".gitignore").read_text() == "*\n"
+
+
+@pytest.mark.parametrize("recording", sorted((Path(__file__).parent / "fixtures").glob("recording-*")))
+def test_every_released_format_still_opens(shop, recording):
+    assert shop.whyoom("report", str(recording), "--json", "report.json").returncode == 0
+    report = json.loads((shop.folder / "report.json").read_text())
+    finding = report["findings"][0]
+    assert (finding["cause"], finding["bytes_per_step"]) == ("retained", 460_800)
+    assert finding["holder"] == 'main(): loader.dataset.questions[*]["image"]' and finding["patch"]
+    assert not [note for note in report["notes"] if note["kind"] == "missing"]
