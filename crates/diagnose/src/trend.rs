@@ -58,7 +58,21 @@ pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Tr
     let points: Vec<Point> =
         settled.map(|(step, value)| Point { step, value, low: value, high: value }).collect();
     let (first, later) = points.split_first()?;
-    of_points(*first, later, later.last()?.step, Precision::Noisy)
+    let end = later.last()?.step;
+    let trend = of_points(*first, later, end, Precision::Noisy)?;
+    // Malloc trims its heap now and then, which can make a level look like a slow climb from below.
+    let highest = |high: &mut Bytes, point: &Point| {
+        *high = point.value.max(*high);
+        Some(Point { value: *high, ..*point })
+    };
+    let highs: Vec<Point> = later.iter().scan(first.value, highest).collect();
+    let sets_records =
+        steady(*first, &highs, end, Precision::Noisy).is_some_and(|highs| highs.shape == Shape::Growing);
+    Some(if trend.shape == Shape::Growing && !sets_records {
+        Trend { shape: Shape::Levelled, ..trend }
+    } else {
+        trend
+    })
 }
 
 fn of_points(first: Point, later: &[Point], end: Step, precision: Precision) -> Option<Trend> {

@@ -48,7 +48,7 @@ pub struct Census {
     /// Whether PyTorch's profiler was recording.
     pub profiling: bool,
     /// Anonymous executable mappings: kernels generated at run time, such as oneDNN's.
-    pub code_mappings: u64,
+    pub generated_code: Bytes,
 }
 
 /// All the objects that one path leads to.

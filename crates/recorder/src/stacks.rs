@@ -10,7 +10,7 @@ use whyoom_source::loops::{Loop as LoopRange, loops};
 
 use crate::python::{Code, Frame, Layout, Obj, api};
 use crate::settings::Settings;
-use crate::steps::{Level, LoopId, LoopInfo, Place, Steps};
+use crate::steps::{Level, LoopId, LoopInfo, Place, Slot, Steps};
 
 /// Runaway recursion or generated code can make new stacks for ever. Past these, the cache of
 /// places starts again, and new stacks end at their deepest known caller.
@@ -66,11 +66,12 @@ impl StackTable {
         Some(place)
     }
 
-    /// A variable of the latest reading, by the frame's depth and its slot.
+    /// A variable of the latest reading.
     #[inline]
-    pub fn local(&self, layout: &Layout, at: Option<(usize, usize)>) -> Option<Obj> {
-        let (depth, slot) = at?;
-        layout.local(*self.frames.get(depth)?, slot)
+    pub fn local(&self, layout: &Layout, at: Option<Slot>) -> Option<Obj> {
+        let at = at?;
+        let value = layout.local(*self.frames.get(at.depth)?, at.index)?;
+        if at.in_cell { value.cell_content() } else { Some(value) }
     }
 
     /// A dead code object's address may be reused, so nothing may be remembered by it.
@@ -98,25 +99,24 @@ impl StackTable {
             let code = self.codes.entry(address).or_insert_with(|| Rc::new(layout.describe(address))).clone();
             let (file, function) = (code.file.clone(), code.function.clone());
             let line = Line { user: settings.is_users(&file), file, function, line: layout.line(frame) };
-            let slot_of = |name: &str| layout.local_names(address).iter().rposition(|found| found == name);
+            let slot_of = |name: &str| {
+                let index = layout.local_names(address).iter().rposition(|found| found == name)?;
+                Some(Slot { depth, index, in_cell: layout.local(frame, index)?.is_cell() })
+            };
 
             let activity = line.activity().or((line.function == "forward").then_some(Activity::Forward));
             if activity == Some(Activity::WorkerLoop) {
                 // A forked worker still has its parent's frames, which have nothing to do with it.
-                place = Place {
-                    serial: self.serial,
-                    batch_at: slot_of("idx").map(|slot| (depth, slot)),
-                    ..Place::default()
-                };
+                place = Place { serial: self.serial, batch_at: slot_of("idx"), ..Place::default() };
                 let stack = self.extend(StackId(0), &line);
                 place.innermost = Some(steps.add_loop(LoopInfo { stack, ..LoopInfo::default() }));
                 opaque = false;
             }
             if line.function == "_wrap" && line.file.ends_with("torch/multiprocessing/spawn.py") {
-                self.spawned_rank = slot_of("i").and_then(|slot| layout.local(frame, slot)).map(Obj::small_integer);
+                self.spawned_rank = self.local(layout, slot_of("i")).map(Obj::small_integer);
             }
             if line.function == "_call_impl" && activity.is_some() {
-                place.module_at = slot_of("self").map(|slot| (depth, slot));
+                place.module_at = slot_of("self");
                 place.model_at = place.model_at.or(place.module_at);
             }
             let expression = layout.expression(frame, offset);
@@ -128,9 +128,18 @@ impl StackTable {
             if !opaque {
                 let around = place.innermost;
                 self.enter_loops(&mut place, &line, &code, address, layout, steps);
-                place.levels.push(Level { code: address.0, expression, offset, around, innermost: place.innermost });} else {
+                place.levels.push(Level {
+                    code: address.0,
+                    expression,
+                    offset,
+                    around,
+                    innermost: place.innermost,
+                });
+            } else {
                 let in_loop = |range: &LoopRange| (range.first_line..=range.last_line).contains(&line.line);
-                place.in_inner_loop |= line.function == "__getitem__" || (line.user && self.loops_of(&line).iter().any(in_loop));
+                place.in_inner_loop |= line.function == "__getitem__"
+                    || line.file.ends_with("sampler.py")
+                    || (line.user && self.loops_of(&line).iter().any(in_loop));
             }
             place.stack = self.extend(place.stack, &line);
         }

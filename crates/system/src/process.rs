@@ -44,14 +44,17 @@ pub fn open_descriptors() -> u64 {
     }
 }
 
-/// The number of anonymous executable mappings.
-pub fn code_mappings() -> u64 {
+/// The size of anonymous executable mappings, whether resident or not.
+pub fn generated_code() -> Bytes {
     let maps = read_to_string("/proc/self/maps").unwrap_or_default();
-    let generated = |line: &&str| {
-        let words: Vec<&str> = line.split_whitespace().collect();
-        words.len() == 5 && words[1].contains('x')
+    let size = |line: &str| {
+        let [range, permissions, _, _, _] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (start, end) = range.split_once('-').filter(|_| permissions.contains('x'))?;
+        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
     };
-    maps.lines().filter(generated).count() as u64
+    maps.lines().filter_map(size).sum()
 }
 
 pub fn is_census(pid: u32) -> bool {

@@ -137,7 +137,7 @@ fn wait_for_censuses(folder: &Path, patience: Duration) -> bool {
     /// A marker is empty from just before the fork until the child has written its id.
     const STARTING: Duration = Duration::from_secs(1);
     let (start, mut finished) = (Instant::now(), true);
- let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     for marker in
         files.filter(|path| path.extension().is_some_and(|extension| extension == store::PENDING_EXTENSION))
     {
@@ -145,7 +145,11 @@ fn wait_for_censuses(folder: &Path, patience: Duration) -> bool {
         while std::fs::read_to_string(&marker).is_ok_and(is_running) && start.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(5));
         }
-        if let Some(stuck) = std::fs::read_to_string(&marker).ok().and_then(|text| text.parse().ok()).filter(|&pid| is_census(pid)) {
+        if let Some(stuck) = std::fs::read_to_string(&marker)
+            .ok()
+            .and_then(|text| text.parse().ok())
+            .filter(|&pid| is_census(pid))
+        {
             signals::send(stuck, libc::SIGKILL);
             finished = false;
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use whyoom_evidence::units::{number, size};
-use whyoom_evidence::{Bytes, Census, Device, Holding, HostSample, Link, Step};
+use whyoom_evidence::{Bytes, Census, Holding, HostSample, Link, Step};
 use whyoom_source::culprit::Rule;
 
 use super::{leak, native};
@@ -89,7 +89,7 @@ pub fn find(scene: &Scene, results: &mut Results) {
         results
             .findings
             .iter()
-            .filter(|finding| finding.memory == Device::Cpu.to_string())
+            .filter(|finding| !finding.memory.starts_with("cuda"))
             .filter_map(|finding| finding.bytes),
     );
     if scene.process.steps < FEWEST_STEPS || trend.bytes < SLOW_HOST_GROWTH || by_tensors >= trend.bytes / 3 {
@@ -97,8 +97,16 @@ pub fn find(scene: &Scene, results: &mut Results) {
     }
     let is_growing =
         trend.shape == Shape::Growing && resident.is_some_and(|resident| resident.shape == Shape::Growing);
-    let found =
-        if is_growing { steady_growth(scene, &trend) } else { pile(scene, &trend).into_iter().collect() };
+    // A cache of kernels does fill in the end, but only at a size that nobody chose.
+    let fills_cache = trend.shape == Shape::Levelled
+        && native::builds_kernels(scene)
+        && trend::of_samples(beyond_tensors(samples, |sample| sample.malloc_used))
+            .is_some_and(|used| used.bytes >= SEEN_PILE);
+    let found = if is_growing || fills_cache {
+        steady_growth(scene, &trend)
+    } else {
+        pile(scene, &trend).into_iter().collect()
+    };
     for (mut finding, trend) in found {
         leak::headline(&mut finding, &trend);
         let limit = scene.run.job.limit.as_ref().map(|limit| limit.bytes);
@@ -161,7 +169,7 @@ fn steady_growth(scene: &Scene, trend: &Trend) -> Vec<(Finding, Trend)> {
     };
     let in_use = growth_of(|sample| sample.malloc_used);
     let free = ends(scene).map_or(0, |(first, last)| last.malloc_free.saturating_sub(first.malloc_free));
-    vec![(native::explain(scene, trend, in_use, free), *trend)]
+    native::explain(scene, trend, in_use, free).map(|finding| (finding, *trend)).into_iter().collect()
 }
 
 /// Garbage or history that piles up and is released. Malloc may keep the pages, so only a census shows it.

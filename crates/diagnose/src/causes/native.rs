@@ -1,6 +1,6 @@
 //! Host growth that no object accounts for: malloc's `fragmentation`, a `native` library, or `unexplained`.
 
-use whyoom_evidence::units::{count, size};
+use whyoom_evidence::units::{MIB, size};
 use whyoom_evidence::{Bytes, Device, Site};
 use whyoom_source::culprit::Rule;
 
@@ -11,8 +11,12 @@ use crate::{Cause, Finding, Setting};
 
 /// Free space, or the heap in use, is the cause when it grew by this part of the growth.
 const MAIN_SHARE: f64 = 0.5;
-/// oneDNN maps each kernel that it generates; this many more mean that shapes keep changing.
-const NEW_KERNELS: u64 = 32;
+/// oneDNN maps 256 KiB or so for each kernel that it generates. This much more means that shapes keep
+/// changing; a second batch size adds far less.
+const NEW_KERNELS: Bytes = 16 * MIB;
+/// Any heap settles with some free space: up to this much, or this many times what a step uses.
+const SETTLING: Bytes = 64 * MIB;
+const SETTLING_STEPS: Bytes = 3;
 /// glibc's own threshold before it starts raising it. Fixing it keeps large blocks out of the heap.
 const MMAP_THRESHOLD: &str = "131072";
 
@@ -20,17 +24,31 @@ fn setting(name: &str, value: &str) -> Setting {
     Setting { name: name.into(), value: value.into() }
 }
 
-/// `in_use` and `free` are how much malloc's two totals grew, tensors apart.
-pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Finding {
+/// Whether oneDNN has gone on generating kernels since the first steps.
+pub fn builds_kernels(scene: &Scene) -> bool {
+    let ends = scene.censuses.first().zip(scene.censuses.last());
+    ends.is_some_and(|(first, last)| last.generated_code.saturating_sub(first.generated_code) >= NEW_KERNELS)
+}
+
+/// `in_use` and `free` are how much malloc's two totals grew, tensors apart. `None` is a heap that is
+/// only settling.
+pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Option<Finding> {
     let mut finding = scene.finding(Cause::Native, "host");
-    let mappings =
-        |census: Option<&&whyoom_evidence::Census>| census.map_or(0, |census| census.code_mappings);
-    let kernels = mappings(scene.censuses.last()).saturating_sub(mappings(scene.censuses.first()));
     if scene.censuses.last().is_some_and(|census| census.profiling) {
         profiler(scene, &mut finding);
-    } else if kernels >= NEW_KERNELS {
-        kernel_cache(scene, &mut finding, kernels);
+    } else if builds_kernels(scene) {
+        kernel_cache(scene, &mut finding);
     } else if share(free, trend.bytes) >= MAIN_SHARE && free > in_use {
+        let steps = scene
+            .process
+            .memories
+            .iter()
+            .filter(|memory| memory.device == Device::Cpu)
+            .flat_map(|memory| &memory.tall_steps);
+        let working_set = steps.map(|step| step.rise()).max().unwrap_or(0);
+        if trend.bytes < SETTLING.max(working_set.saturating_mul(SETTLING_STEPS)) {
+            return None;
+        }
         fragmentation(scene, &mut finding, free);
     } else if share(in_use, trend.bytes) >= MAIN_SHARE {
         library(scene, &mut finding);
@@ -40,7 +58,7 @@ pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Find
         finding.advice = "run `whyoom isolate` on the program to find the part that grows".into();
     }
     finding.certain = finding.cause != Cause::Unexplained;
-    finding
+    Some(finding)
 }
 
 fn profiler(scene: &Scene, finding: &mut Finding) {
@@ -57,12 +75,11 @@ fn profiler(scene: &Scene, finding: &mut Finding) {
     }
 }
 
-fn kernel_cache(scene: &Scene, finding: &mut Finding, kernels: u64) {
+fn kernel_cache(scene: &Scene, finding: &mut Finding) {
     finding.holder = Some("oneDNN's cache of kernels (libtorch_cpu.so)".into());
-    finding.details.push(format!(
-        "oneDNN generates and keeps kernels for every new input shape: {} appeared.",
-        count(kernels, "new one")
-    ));
+    finding.details.push(
+        "oneDNN generates and keeps kernels for every new input shape, and new ones keep coming.".into(),
+    );
     finding.advice =
         "pad or bucket inputs to a few shapes, or turn the cache off with the settings below".into();
     finding.settings =

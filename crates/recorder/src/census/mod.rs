@@ -64,7 +64,7 @@ fn take(recorder: &Recorder, layout: Layout, occasion: Occasion, thread: api::Th
         counters,
         modules: survey.paths.into_iter().map(|(address, path)| (address as u64, path.to_string())).collect(),
         profiling: profiling == Some(1),
-        code_mappings: whyoom_system::code_mappings(),
+        generated_code: whyoom_system::generated_code(),
     }
 }
 

@@ -119,7 +119,12 @@ impl Layout {
         let minor: u32 = version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
         let mut layout = [V310, V311, V312, V313, V314].into_iter().find(|layout| layout.minor == minor)?;
         // SAFETY: the function has this type, and a missing one is null, which is `None`.
-        layout.locate = unsafe { std::mem::transmute::<*mut libc::c_void, Option<Locate>>(libc::dlsym(libc::RTLD_DEFAULT, c"PyCode_Addr2Location".as_ptr())) };
+        layout.locate = unsafe {
+            std::mem::transmute::<*mut libc::c_void, Option<Locate>>(libc::dlsym(
+                libc::RTLD_DEFAULT,
+                c"PyCode_Addr2Location".as_ptr(),
+            ))
+        };
         // Pre-releases may differ, and a wrong offset cannot be tried safely.
         let release = version.split(' ').next()?.trim_end_matches('+');
         if version.contains("free-threading")
@@ -259,5 +264,5 @@ impl Layout {
 
 /// What is in a closure's cell, or else the object itself.
 pub fn unwrap_cell(object: Obj) -> Option<Obj> {
-    if object.kind().name() == "cell" { object.field::<Obj>(16).some() } else { Some(object) }
+    if object.is_cell() { object.cell_content() } else { Some(object) }
 }

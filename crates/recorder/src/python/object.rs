@@ -95,6 +95,16 @@ impl Obj {
         })?
     }
 
+    pub fn is_cell(self) -> bool {
+        self.kind().name() == "cell" && !self.kind().has(Type::HEAP)
+    }
+
+    /// What is in a closure's cell.
+    #[inline]
+    pub fn cell_content(self) -> Option<Obj> {
+        self.field::<Obj>(16).some()
+    }
+
     /// The lowest digit of an `int`, read without the GIL. Zero may have no digit at all.
     pub fn small_integer(self) -> u32 {
         if self.length() == 0 { 0 } else { self.field(24) }

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use whyoom_evidence::{Activity, Phase, PhaseKind, StackId, Step};
 
 use place::Repeats;
-pub use place::{Level, Place, Sighting};
+pub use place::{Level, Place, Sighting, Slot};
 
 /// A plain loop with fewer turns than this is a detail of the loop around it.
 const FEWEST_PLAIN_TURNS: u64 = 16;
@@ -45,7 +45,7 @@ struct Loop {
     /// Its turns have proved not to be steps.
     ruled_out: bool,
     has_loader: bool,
-    /// It allocates in more than one place, so its turns show in the stacks.
+    /// Its turns have been seen in the stacks, since it allocates in more than one place.
     varied: bool,
     /// Most of its turns allocate in one call only, whatever a rare one does.
     repeats: bool,
@@ -184,20 +184,17 @@ impl Steps {
         } else if self.loops[innermost.0].varied {
             last.as_ref().filter(|_| !stayed).and_then(|last| place.turned_since(last, self))
         } else {
-            // Starting a loader's pass is on the loop's first line, but happens before its turns.
-            let is_turn = |place: &Place| {
-                self.encloses(innermost, place.innermost) && place.activity != Some(Activity::NewPass)
-            };
-            let is_elsewhere = !stayed && is_turn(place) && last.as_deref().is_some_and(is_turn);
+            let (found, repeats) = (&mut self.loops[innermost.0], &mut self.thread.1.repeats);
+            found.repeats |= repeats.turns >= REPEATED_TURNS;
+            let again = repeats.starts_again(place, sighting, stayed);
+            let turned = last.as_ref().filter(|_| !stayed).and_then(|last| place.turned_since(last, self));
+            let trains = self.kind(innermost) == Some(PhaseKind::Training);
             let found = &mut self.loops[innermost.0];
-            found.repeats |= self.thread.1.repeats.turns >= REPEATED_TURNS;
-            found.varied = is_elsewhere && !found.repeats;
-            let again = self.thread.1.repeats.starts_again(place, sighting, stayed);
-            if again {
-                Some(innermost)
-            } else {
-                last.as_ref().and_then(|last| place.turned_since(last, self))
-            }
+            // A loader's pass starts on the loop's first line, but before its turns.
+            found.varied = turned == Some(innermost)
+                && place.activity != Some(Activity::NewPass)
+                && (trains || !found.repeats);
+            if again { Some(innermost) } else { turned }
         };
         let from = last.and_then(|last| last.innermost);
         if turned.is_some() || from != Some(innermost) {
@@ -325,10 +322,10 @@ impl Steps {
     fn loop_of_loader(&mut self, innermost: LoopId) -> Option<LoopId> {
         let chain: Vec<LoopId> = self.chain(Some(innermost)).collect();
         chain.iter().for_each(|id| self.loops[id.0].has_loader = true);
-        let id = chain
-            .iter()
-            .copied()
-            .find(|id| self.loops[id.0].info.user && !self.loops[id.0].info.generator)?;
+        let id = chain.iter().copied().find(|id| {
+            let info = &self.loops[id.0].info;
+            info.user && (info.comprehension || !info.generator)
+        })?;
         let runs_a_model = |id: LoopId| self.kind(id) >= Some(PhaseKind::Evaluation);
         let other = |other: &LoopId| *other != id && runs_a_model(*other);
         let within_a_step = chain.iter().any(other);

@@ -25,6 +25,15 @@ impl PartialEq for Level {
     }
 }
 
+/// Where a variable is in a stack.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub depth: usize,
+    pub index: usize,
+    /// Whether an inner function shares it, so that the slot holds a cell.
+    pub in_cell: bool,
+}
+
 /// A stack, exact to the instruction.
 #[derive(Default)]
 pub struct Place {
@@ -40,10 +49,10 @@ pub struct Place {
     pub activity: Option<Activity>,
     /// Whether it is somewhere that one such call comes to many times, like a dataset's `__getitem__`.
     pub in_inner_loop: bool,
-    /// The depth and slot of the innermost and outermost running modules, and of a worker's batch number.
-    pub module_at: Option<(usize, usize)>,
-    pub model_at: Option<(usize, usize)>,
-    pub batch_at: Option<(usize, usize)>,
+    /// The innermost and outermost running modules, and a worker's batch number.
+    pub module_at: Option<Slot>,
+    pub model_at: Option<Slot>,
+    pub batch_at: Option<Slot>,
     /// The last place that this one was compared with, and whether they are in the same call.
     pub compared: Cell<(u32, bool)>,
     /// Likewise, and which loop turned on the way from it.
@@ -132,8 +141,9 @@ impl Repeats {
         let is_alone = sighting.size == std::mem::replace(&mut self.last_size, sighting.size)
             && self.seen > now + Self::STUTTER;
         let inner = place.in_inner_loop.then_some(sighting.module);
- let is_inner_turn = std::mem::replace(&mut self.last_inner, inner) == inner && inner.is_some();
- let again = same_call && may_start && !is_inner_turn && before >= self.end && (before > now || is_alone);
+        let is_inner_turn = std::mem::replace(&mut self.last_inner, inner) == inner && inner.is_some();
+        let again =
+            same_call && may_start && !is_inner_turn && before >= self.end && (before > now || is_alone);
         if again && self.seen < Self::LEARNING {
             (self.start, self.end) = (now, before);
         }
