@@ -42,8 +42,11 @@ for _ in range(2000):
 print(longest, memory("RssAnon"))
 """
     pause, resident = run(folder, program)
-    found = json.loads(next(folder.glob(".whyoom/*/census-*")).read_text().splitlines()[1])["census"]["census"]
-    print(f"census: {found['objects']:,} objects at {found['objects'] / found['seconds'] / 1e6:.1f} million a second")
+    found = json.loads(next(folder.glob(".whyoom/*/census-*")).read_text().splitlines()[1])["census"][
+        "census"
+    ]
+    rate = found["objects"] / found["seconds"] / 1e6
+    print(f"census: {found['objects']:,} objects at {rate:.1f} million a second")
     print(f"pause: {pause * 1e3:.0f} ms with {resident / (1 << 30):.2f} GiB resident")
 
 
@@ -52,8 +55,11 @@ def start_up(folder: Path) -> None:
     program = """
 import os, sys, time
 start = time.perf_counter()
-sys.addaudithook(lambda event, details: event == "import" and details[0] == "whyoom._recorder" and marks.append(time.perf_counter()))
 marks = []
+def mark(event, details):
+    if event == "import" and details[0] == "whyoom._native":
+        marks.append(time.perf_counter())
+sys.addaudithook(mark)
 import torch
 imported = (marks or [time.perf_counter()])[0] - start
 model = torch.nn.Linear(4, 4)
@@ -83,7 +89,8 @@ for step in range(1_000_001):
 """
     early, late = run(folder, program)
     size = sum(path.stat().st_size for path in folder.glob(".whyoom/*/*"))
-    print(f"a million steps: {size / 1e6:.2f} MB recorded; memory moved {(late - early) / MIB:+.2f} MiB over the last 900,000")
+    print(f"a million steps: {size / 1e6:.2f} MB recorded")
+    print(f"memory over the last 900,000 of them: {(late - early) / MIB:+.2f} MiB")
 
 
 def worker(folder: Path) -> None:
@@ -98,7 +105,8 @@ for images, private in torch.utils.data.DataLoader(Data(), batch_size=8, num_wor
     pass
 print(int(private.max()))
 """
-    print(f"worker: {(run(folder, program)[0] - run(folder, program, False)[0]) / MIB:+.1f} MiB of private memory")
+    added = run(folder, program)[0] - run(folder, program, False)[0]
+    print(f"worker: {added / MIB:+.1f} MiB of private memory")
 
 
 def ranks(folder: Path) -> None:
@@ -121,15 +129,20 @@ for step in range(100):
             name, text = path.name, path.read_text()
             if name.startswith(("process-", "census-")):
                 name = name.replace("-", f"-{rank}x", 1)
-                text = text.replace('"rank":0', f'"rank":{rank}').replace('{"process":"', f'{{"process":"{rank}x')
+                text = text.replace('"rank":0', f'"rank":{rank}').replace(
+                    '{"process":"', f'{{"process":"{rank}x'
+                )
             (node / name).write_text(text)
     size = sum(path.stat().st_size for path in folder.glob("job/*/*"))
     start = time.perf_counter()
-    report = subprocess.Popen(["whyoom", "report", "job", "--json", "report.json"], cwd=folder, stdout=subprocess.DEVNULL)
+    report = subprocess.Popen(
+        ["whyoom", "report", "job", "--json", "report.json"], cwd=folder, stdout=subprocess.DEVNULL
+    )
     usage: resource.struct_rusage = os.wait4(report.pid, 0)[2]
     seconds = time.perf_counter() - start
     (finding,) = json.loads((folder / "report.json").read_text())["findings"]
-    print(f"{len(finding['ranks'])} ranks of ResNet-18, {size / MIB:.0f} MiB: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+    print(f"{len(finding['ranks'])} ranks of ResNet-18: {size / MIB:.0f} MiB recorded")
+    print(f"merging them: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
 
 
 if __name__ == "__main__":

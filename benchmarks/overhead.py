@@ -15,21 +15,22 @@ import tempfile
 from pathlib import Path
 
 PROGRAM = """
-import contextlib, sys, time, torch
+import contextlib, os, sys, time, torch
 from torch import nn
 
 loop, steps, tool = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 device = "cuda" if loop == "gpu" else "cpu"
 if loop == "cnn":
-    blocks = [nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in [(3, 16), (16, 32)]]
-    model, shape = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)), (16, 3, 32, 32)
+    shape, head = (16, 3, 32, 32), [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
+    layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), *head]
 else:
-    model, shape = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)), (4, 8)
+    shape, layers = (4, 8), [nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)]
+model = nn.Sequential(*layers)
 optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.001)
 if tool == "memory history":
     torch.cuda.memory._record_memory_history(max_entries=100_000)
-profiler = torch.profiler.profile(profile_memory=True) if tool == "torch.profiler" else contextlib.nullcontext()
-with profiler:
+profiled = tool == "torch.profiler"
+with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nullcontext():
     start = time.perf_counter()
     for _ in range(steps):
         loss = model(torch.randn(shape, device=device)).square().mean()
@@ -37,8 +38,8 @@ with profiler:
         loss.backward()
         optimizer.step()
     print("seconds", time.perf_counter() - start, flush=True)
-    if tool == "torch.profiler":
-        __import__("os")._exit(0)
+    if profiled:
+        os._exit(0)  # Its report takes minutes, and is not counted.
 """
 STEPS = {"tiny": 8000, "cnn": 200, "gpu": 6000}
 PYTHON = [sys.executable]
@@ -82,12 +83,19 @@ def timed(loop: str, rounds: int, peer_rounds: int, folder: str) -> None:
 
 def counted(loop: str, folder: str) -> None:
     def instructions(prefix: list[str], steps: int) -> int:
-        callgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", "--child-silent-after-fork=yes"]
+        callgrind = [
+            "valgrind",
+            "--tool=callgrind",
+            "--callgrind-out-file=/dev/null",
+            "--child-silent-after-fork=yes",
+        ]
         output = run([*prefix, *callgrind, *PYTHON, "loop.py", loop, str(steps), "none"], folder)
         return int(re.findall(r"Collected : (\d+)", output)[0])
 
     short, long = STEPS[loop] // 40, STEPS[loop] // 8
-    plain, watched = (instructions(prefix, long) - instructions(prefix, short) for prefix in ([], ["whyoom", "run", "--"]))
+    plain, watched = (
+        instructions(prefix, long) - instructions(prefix, short) for prefix in ([], ["whyoom", "run", "--"])
+    )
     print(f"{loop:5} instructions    {watched / plain:.4f}x ({plain // (long - short):,} a step unwatched)")
 
 
@@ -95,7 +103,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=list(STEPS), help=" ".join(STEPS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peer-rounds", type=int, default=3, help="how many of the rounds include other tools")
+    parser.add_argument(
+        "--peer-rounds", type=int, default=3, help="how many of the rounds include other tools"
+    )
     parser.add_argument("--instructions", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

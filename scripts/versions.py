@@ -13,14 +13,20 @@ ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = Path(os.environ.get("WHYOOM_ENVIRONMENTS", ROOT / "target" / "versions"))
 TOOLS = ["coverage", "jsonschema", "numpy", "pytest", "pytest-xdist", "tomli"]
 # Python, and torch from PyPI or else conda-forge's CPU build.
-ROWS: dict[str, str | None] = {"3.10": "2.4.1", "3.11": "2.16.0", "3.12": "2.8.0", "3.13": "2.16.0", "3.14": None}
+ROWS: dict[str, str | None] = {
+    "3.10": "2.4.1",
+    "3.11": "2.16.0",
+    "3.12": "2.8.0",
+    "3.13": "2.16.0",
+    "3.14": None,
+}
 DESCRIBE = "import torch; print(torch.__version__.split('+')[0], torch.version.cuda or '')"
 
 
 def prepare(version: str, torch: str | None) -> Path:
     python = ENVIRONMENTS / version / "bin" / "python"
     if not python.exists():
-        packages = [f"python={version}", *([] if torch else ["pytorch-cpu"])]
+        packages = [f"python={version}", *([] if torch else ["pytorch=*=cpu*"])]
         create = ["micromamba", "create", "-qy", "-p", str(ENVIRONMENTS / version), "-c", "conda-forge"]
         subprocess.run([*create, *packages], check=True)
     install(python, *TOOLS, *([f"torch=={torch}"] if torch else []))
@@ -28,7 +34,9 @@ def prepare(version: str, torch: str | None) -> Path:
 
 
 def install(python: Path, *arguments: str) -> None:
-    subprocess.run(["uv", "pip", "install", "-q", "--compile-bytecode", "-p", str(python), *arguments], check=True)
+    subprocess.run(
+        ["uv", "pip", "install", "-q", "--compile-bytecode", "-p", str(python), *arguments], check=True
+    )
 
 
 def check(version: str, wheel: str) -> tuple[str, bool]:
@@ -38,7 +46,9 @@ def check(version: str, wheel: str) -> tuple[str, bool]:
     results = ENVIRONMENTS / f"{version}.xml"
     chosen = ["-m", "versions", *([] if cuda else ["-k", "not cuda and not gpu"])]
     files = [f"tests/test_{name}.py" for name in ("cases", "cuda", "faults")]
-    done = subprocess.run([python, "-m", "pytest", "-q", "-n", "2", f"--junitxml={results}", *chosen, *files], cwd=ROOT)
+    done = subprocess.run(
+        [python, "-m", "pytest", "-q", "-n", "2", f"--junitxml={results}", *chosen, *files], cwd=ROOT
+    )
     counts = next(ElementTree.parse(results).iter("testsuite")).attrib
     failed, skipped = int(counts["failures"]) + int(counts["errors"]), int(counts["skipped"])
     passed = int(counts["tests"]) - failed - skipped

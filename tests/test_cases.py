@@ -13,6 +13,19 @@ except ImportError:
 
 ROOT = Path(__file__).parent.parent
 SCHEMA = json.loads(next((ROOT / "docs").glob("*.schema.json")).read_text())
+# Between them, these read every layout that differs between versions.
+ON_EVERY_VERSION = {
+    "batch-job-failure-report-bad",
+    "cached-method-features-bad",
+    "custom-activation-function-bad",
+    "nested-batch-inference-bad",
+    "resume-recommender-bad",
+    "running-total-graph-bad",
+    "sentence-embedding-export-bad",
+    "step-based-training-loop-bad",
+    "two-phase-host-ram-bad",
+    "two-phase-host-ram-good",
+}
 
 
 def programs():
@@ -22,11 +35,14 @@ def programs():
             name = f"{path.parent.name}-{script.stem}"
             needs_gpu = "cuda" in expect["needs"]
             if not needs_gpu:
-                yield pytest.param(script, expect, [], id=name)
+                marks = [pytest.mark.versions] if name in ON_EVERY_VERSION else []
+                yield pytest.param(script, expect, [], id=name, marks=marks)
             # The rest on the simulated GPU would double the time, and take no other path.
             often = needs_gpu or (script.stem == "bad" and expect["memory"] == "device")
             flags = ["--simulate-gpu", expect.get("gpu", "8GiB")]
-            yield pytest.param(script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow)
+            yield pytest.param(
+                script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow
+            )
 
 
 @pytest.mark.parametrize(("script", "expect", "flags"), list(programs()))

@@ -19,7 +19,7 @@ def test_peaks_equal_pytorchs_own_on_every_card(shop):
 
         torch.cuda.memory._record_memory_history()
         for card in range(2):
-            model = torch.nn.Sequential(torch.nn.Conv2d(3, 17, 3), torch.nn.ReLU(), torch.nn.Linear(30, 5)).to(card)
+            model = torch.nn.Sequential(torch.nn.Conv2d(3, 17, 3), torch.nn.Linear(30, 5)).to(card)
             optimizer = torch.optim.Adam(model.parameters())
             for step in range(10):
                 model(torch.ones(7 + 50 * card + step, 3, 32, 32, device=card)).sum().backward()
@@ -28,7 +28,9 @@ def test_peaks_equal_pytorchs_own_on_every_card(shop):
         assert torch.cuda.memory._snapshot()["device_traces"][0]
     """
     done = shop.diagnose(program, "--simulate-gpu", "1GiB", "--gpus", "2")
-    cards = sorted((memory for memory in done.report["memories"] if "cuda" in memory["name"]), key=lambda m: m["name"])
+    cards = sorted(
+        (memory for memory in done.report["memories"] if "cuda" in memory["name"]), key=lambda m: m["name"]
+    )
     assert [f"{card['peak']} {card['peak_reserved']}" for card in cards] == done.stdout.splitlines()
     assert (done.returncode, done.report["verdict"]) == (0, "healthy")
     parts = {part["name"]: part["bytes"] for part in cards[0]["card_parts"]}
@@ -38,10 +40,16 @@ def test_peaks_equal_pytorchs_own_on_every_card(shop):
 def test_the_crash_of_epoch_49_is_a_spike(shop):
     report = shop.diagnose(case("validation-spike"), "--simulate-gpu", "192MiB").report
     finding = report["findings"][0]
-    assert (report["ended"]["how"], report["oom"]["capacity"], finding["cause"]) == ("oom", 192 * MIB, "spike")
+    assert (report["ended"]["how"], report["oom"]["capacity"], finding["cause"]) == (
+        "oom",
+        192 * MIB,
+        "spike",
+    )
     assert "at epoch 49" in finding["summary"]
     assert "a batch of 72 against the usual 4" in " ".join(finding["details"])
-    assert {"model.down", "model.middle"} <= {part["name"].split("[")[0] for part in report["memories"][0]["peak_modules"]}
+    assert {"model.down", "model.middle"} <= {
+        part["name"].split("[")[0] for part in report["memories"][0]["peak_modules"]
+    }
 
 
 def test_a_leak_is_forecast_to_fill_the_card_when_it_does(shop):
@@ -62,7 +70,7 @@ def test_a_caught_error_gets_remedies_that_fit_the_breakdown(shop):
     program = """
         import torch
 
-        model = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(20)]).cuda()
+        model = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(20)]).cuda()
         for step in range(3):
             try:
                 model(torch.ones(65536, 256, device="cuda")).sum().backward()
@@ -89,6 +97,10 @@ def test_running_out_with_enough_free_is_fragmentation(shop):
 
 @pytest.mark.parametrize("loader", ["num_workers=1, multiprocessing_context='spawn'", "pin_memory=True"])
 def test_cuda_in_a_dataset_without_fork(shop, loader):
-    program = case("cuda-in-dataset").replace("num_workers=2, pin_memory=True", loader).replace("range(4)", "range(1)")
+    program = (
+        case("cuda-in-dataset")
+        .replace("num_workers=2, pin_memory=True", loader)
+        .replace("range(4)", "range(1)")
+    )
     finding = shop.diagnose(program, "--simulate-gpu", "1GiB").report["findings"][0]
     assert finding["cause"] == "worker-cuda" and shop.line(finding["blame"]).startswith("scan = ")

@@ -65,7 +65,9 @@ SIGNAL_CENSUSES = """
 """
 
 
-@pytest.mark.parametrize(("number", "words"), [("SIGSEGV", "a census crashed"), ("SIGALRM", "ran out of time")])
+@pytest.mark.parametrize(
+    ("number", "words"), [("SIGSEGV", "a census crashed"), ("SIGALRM", "ran out of time")]
+)
 def test_a_census_that_crashes_or_times_out(shop, number, words):
     done = shop.diagnose(leak(SIGNAL_CENSUSES, f"signal_censuses(signal.{number})", "time.sleep(0.5)"))
     assert (done.returncode, done.stdout) == (0, "finished 60\n")
@@ -90,10 +92,12 @@ def test_a_census_that_cannot_be_forked(shop):
         import ctypes, platform, struct
 
         clone = {"x86_64": 56, "aarch64": 220}[platform.machine()]
-        rules = [(32, 0, 0, 0), (21, 0, 3, clone), (32, 0, 0, 16), (21, 0, 1, 0), (6, 0, 0, 0x5000B), (6, 0, 0, 0x7FFF0000)]
+        rules = [(32, 0, 0, 0), (21, 0, 3, clone), (32, 0, 0, 16), (21, 0, 1, 0)]
+        rules += [(6, 0, 0, 0x5000B), (6, 0, 0, 0x7FFF0000)]
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
         prctl = ctypes.CDLL(None).prctl
-        assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+        assert prctl(38, 1, 0, 0, 0) == 0
+        assert prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
     """
     done = shop.diagnose(leak(refuse))
     assert (done.returncode, done.stdout) == (0, "finished 60\n")
@@ -150,7 +154,7 @@ def test_no_object_of_the_program_is_run(shop):
             return run
 
         armed = False
-        names = "__repr__ __str__ __eq__ __hash__ __getattr__ __del__ __len__ __iter__ __sizeof__ __index__".split()
+        names = [f"__{name}__" for name in "repr str eq hash getattr del len iter sizeof index".split()]
         traps = {name: tripwire(name) for name in names} | {"shape": property(tripwire("shape"))}
         Meta = type("Meta", (type,), {"__getattr__": tripwire("meta"), "__repr__": tripwire("meta")})
         Hostile = Meta("Hostile", (), traps)
@@ -209,7 +213,8 @@ def test_beside_a_debugger_coverage_and_profiler(shop):
     """
     after = """
         profiler.stop()
-        assert sum(event.cpu_memory_usage for event in profiler.events() if event.name == "aten::linear") == 60 << 20
+        linear = [event for event in profiler.events() if event.name == "aten::linear"]
+        assert sum(event.cpu_memory_usage for event in linear) == 60 << 20
         assert measured.get_data().measured_files()
     """
     done = shop.diagnose(leak(before, each, after))
@@ -238,7 +243,8 @@ def test_a_census_during_updates_in_place_copies_almost_nothing(shop):
         import glob, os, torch
 
         def pss(pid):
-            return next(int(line.split()[1]) for line in open(f"/proc/{pid}/smaps_rollup") if line.startswith("Pss_Anon"))
+            lines = open(f"/proc/{pid}/smaps_rollup")
+            return next(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon"))
 
         weights = [torch.ones(1 << 24) for _ in range(32)]
         model, alone, together = torch.nn.Linear(4, 4), pss("self"), []

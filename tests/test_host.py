@@ -42,7 +42,8 @@ def test_a_job_at_nine_tenths_of_its_limit_still_finishes(limited):
         import numpy, torch
 
         def resident():
-            return next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith("RssAnon"))
+            lines = open("/proc/self/status")
+            return next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
 
         ballast = numpy.ones(int(0.9 * (1 << 30)) - resident() - (40 << 20), numpy.uint8)
         model, kept = torch.nn.Linear(8, 1024), []
@@ -69,7 +70,9 @@ def test_the_oom_killer_is_named_and_the_holder_survives(limited):
     done = limited(900 * MIB, program)
     assert (done.returncode, done.report["ended"]["how"]) == (-signal.SIGKILL, "killed")
     assert done.report["findings"][0]["holder"] == "kept[*]"
-    assert "OOM killer ended the program, at its cgroup's limit of 900 MiB" in done.report["notes"][0]["message"]
+    assert (
+        "OOM killer ended the program, at its cgroup's limit of 900 MiB" in done.report["notes"][0]["message"]
+    )
 
 
 def test_a_killed_worker_still_has_its_holder(shop):
@@ -90,7 +93,8 @@ def test_a_killed_worker_still_has_its_holder(shop):
                 return torch.ones(2)
 
         if __name__ == "__main__":
-            for batch in torch.utils.data.DataLoader(Tiles(), num_workers=1, multiprocessing_context="forkserver"):
+            torch.multiprocessing.set_start_method("forkserver")
+            for batch in torch.utils.data.DataLoader(Tiles(), num_workers=1):
                 batch.sum()
     """
     done = shop.diagnose(program)
@@ -149,13 +153,17 @@ def test_only_the_leaking_rank_of_a_torchrun_is_accused(shop):
     done = shop.whyoom("run", "--json", "report.json", "--", *launch, env={"GLOO_SOCKET_IFNAME": "lo"})
     report = json.loads((shop.folder / "report.json").read_text())
     assert done.returncode == 0, done.stderr
-    assert [(finding["ranks"], finding["holder"]) for finding in report["findings"]] == [([1], "train(): kept[*]")]
+    assert [(finding["ranks"], finding["holder"]) for finding in report["findings"]] == [
+        ([1], "train(): kept[*]")
+    ]
     assert sorted(memory["rank"] for memory in report["memories"] if memory["name"] == "cpu") == [0, 1]
     assert "rank 1 stands out" in done.stderr
 
 
 def test_children_of_mp_spawn_have_ranks_and_one_finding(shop):
-    report = shop.diagnose(RANKS.format(leaking=[0, 1], start="torch.multiprocessing.spawn(train, nprocs=2)")).report
+    report = shop.diagnose(
+        RANKS.format(leaking=[0, 1], start="torch.multiprocessing.spawn(train, nprocs=2)")
+    ).report
     assert [finding["ranks"] for finding in report["findings"]] == [[0, 1]]
 
 

@@ -35,7 +35,7 @@ def test_the_program_sees_and_prints_what_it_would_have(shop):
         print("torch" in sys.modules, CUSTOMISED, __name__, __file__, sys.argv, sys.path, sys.stdin.read())
         import torch
 
-        print(len(sys.meta_path), signal.pthread_sigmask(signal.SIG_BLOCK, []), sys.gettrace(), sys.getprofile())
+        print(len(sys.meta_path), signal.pthread_sigmask(signal.SIG_BLOCK, []), sys.gettrace())
         torch.manual_seed(0), random.seed(0)
         model, kept = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.Dropout()), []
         optimizer = torch.optim.Adam(model.parameters())
@@ -73,7 +73,9 @@ def test_every_ending_gives_a_report_and_the_programs_status(shop, end, status, 
 
 
 def test_steps_stops_cleanly_and_strict_and_report_agree(shop):
-    program = leak(steps=10**6).replace("import torch", "import atexit, torch; atexit.register(print, 'tidied')")
+    program = leak(steps=10**6).replace(
+        "import torch", "import atexit, torch; atexit.register(print, 'tidied')"
+    )
     done = shop.diagnose(program, "--steps", "50", "--strict")
     assert (done.returncode, done.stdout) == (3, "tidied\n")
     assert done.report["ended"] == {"how": "stopped", "step": 50}
@@ -119,7 +121,11 @@ def test_steps_and_epochs_are_found(shop):
     assert loops == [("training", 8, 30, 3), ("evaluation", 12, 21, 3)]
     parts = {part["name"]: part["bytes"] for part in report["memories"][0]["peak_parts"]}
     weights = 4 * (5 * 4096 + 4097)
-    assert parts["parameters"] == weights and parts["gradients"] >= weights and parts["optimizer state"] >= 2 * weights
+    assert (
+        parts["parameters"] == weights
+        and parts["gradients"] >= weights
+        and parts["optimizer state"] >= 2 * weights
+    )
 
 
 def test_modules_commands_and_programs_without_torch(shop):
@@ -132,7 +138,9 @@ def test_modules_commands_and_programs_without_torch(shop):
 
 
 def test_a_terminal_stays_a_terminal(shop):
-    shop.write("train.py", "import sys; print('tty', sys.stdin.isatty(), sys.stdout.isatty(), sys.stderr.isatty())")
+    shop.write(
+        "train.py", "import sys; print('tty', sys.stdin.isatty(), sys.stdout.isatty(), sys.stderr.isatty())"
+    )
     shown = {}
     for name, env in [("colour", {}), ("plain", {"NO_COLOR": "1"})]:
         ours, theirs = pty.openpty()

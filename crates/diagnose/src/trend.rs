@@ -41,13 +41,22 @@ pub enum Precision {
 
 /// The trend of a track up to `end`, or `None` if it has none.
 pub fn of_track(track: &Track, end: Step) -> Option<Trend> {
-    let start = WARM_UP.min(end / 4);
+    // In a long run the warm-up shares its point with the steps after it.
+    let warm_up = WARM_UP.min(end / 4);
+    let shared = track
+        .points
+        .iter()
+        .find(|point| point.step.checked_shr(track.coarseness) == warm_up.checked_shr(track.coarseness));
+    let start = shared.map_or(warm_up, |point| point.step);
     let first = Point { step: start, value: track.at(start), ..Point::default() };
     let later: Vec<Point> =
         track.points.iter().filter(|point| point.step > start && point.step <= end).copied().collect();
     let mut trend = of_points(first, &later, end, Precision::Exact)?;
     // What the warm-up steps kept at the same rate is part of it.
-    let early = first.value.saturating_sub(track.at(0));
+    let before = shared
+        .filter(|_| start > warm_up)
+        .map_or(track.at(0), |point| point.low.saturating_sub(scale(1, trend.per_step)));
+    let early = first.value.saturating_sub(before);
     trend.bytes = trend.bytes.saturating_add(early.min(scale(start, trend.per_step)));
     Some(trend)
 }
@@ -161,7 +170,7 @@ mod tests {
     #[test]
     fn steady_growth_has_its_rate_and_size() {
         let trend = of_track(&(0..=600).map(|step| (step, 100 * step)).collect(), 600).unwrap();
-        assert_eq!((trend.shape, trend.bytes, trend.per_step.round()), (Shape::Growing, 60_000, 100.0));
+        assert_eq!((trend.shape, trend.bytes, trend.per_step), (Shape::Growing, 60_000, 100.0));
     }
 
     #[test]
