@@ -42,7 +42,28 @@ macro_rules! syscall {
     };
 }
 
-/// Leaves `errno` alone, and marks the call as checked for the seccomp filter.
+/// Leaves `errno` alone. A call with fewer than six arguments is marked as checked for the seccomp
+/// filter. The mark is wiped afterwards, or the program's next raw call might carry it by chance.
+#[cfg(target_arch = "x86_64")]
+pub fn call<const COUNT: usize>(number: c_long, arguments: [usize; COUNT]) -> Result<c_int> {
+    let mut all = [0; 6];
+    all[..COUNT].copy_from_slice(&arguments);
+    let result: isize;
+    // SAFETY: see `syscall!`, the only caller. The registers are those of the kernel's convention.
+    unsafe {
+        std::arch::asm!(
+            "or r9, {mark}", "syscall", "xor r9d, r9d",
+            mark = const if COUNT < 6 { CHECKED } else { 0 },
+            inlateout("rax") number => result,
+            in("rdi") all[0], in("rsi") all[1], in("rdx") all[2], in("r10") all[3], in("r8") all[4],
+            inout("r9") all[5] => _, lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    if result < 0 { Err(-result as c_int) } else { Ok(result as c_int) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
 pub fn call<const COUNT: usize>(number: c_long, arguments: [usize; COUNT]) -> Result<c_int> {
     let mut all = [0, 0, 0, 0, 0, CHECKED as usize];
     all[..COUNT].copy_from_slice(&arguments);
@@ -50,6 +71,8 @@ pub fn call<const COUNT: usize>(number: c_long, arguments: [usize; COUNT]) -> Re
     // SAFETY: see `syscall!`, the only caller.
     let result = unsafe { libc::syscall(number, all[0], all[1], all[2], all[3], all[4], all[5]) };
     let error = errno();
+    // SAFETY: this call does nothing but overwrite the registers.
+    unsafe { libc::syscall(libc::SYS_getpid, 0, 0, 0, 0, 0, 0) };
     set_errno(before);
     if result < 0 { Err(error) } else { Ok(result as c_int) }
 }

@@ -81,6 +81,10 @@ pub fn start() -> Result<&'static Machine, Status> {
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         let wanted = std::env::var("CUDA_VISIBLE_DEVICES").ok();
         let visible = visible_cards(wanted.as_deref(), settings.gpus as usize);
+        if let Some(wanted) = wanted.filter(|wanted| visible.is_empty() && !matches!(&**wanted, "" | "-1")) {
+            let remedy = "raise --gpus, or choose another";
+            note(&Note::Remark(format!("CUDA_VISIBLE_DEVICES={wanted} names no simulated GPU; {remedy}")));
+        }
         Machine { settings, visible, contexts: AtomicU32::new(0) }
     });
     if machine.visible.is_empty() { Err(NO_DEVICE) } else { Ok(machine) }

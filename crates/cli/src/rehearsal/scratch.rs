@@ -139,3 +139,32 @@ impl Scratch {
         fs::write(&copy, contents).map(|()| copy)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replaced_file_outdates_its_bytecode_and_all_is_removed() {
+        let user = tempfile::tempdir().unwrap();
+        let user = user.path().canonicalize().unwrap();
+        let [source, cached, other] =
+            ["a.py", "__pycache__/a.cpython-311.pyc", "__pycache__/ab.cpython-311.pyc"]
+                .map(|name| user.join(name));
+        fs::create_dir(user.join("__pycache__")).unwrap();
+        [&source, &cached, &other].iter().for_each(|path| fs::write(path, "old").unwrap());
+
+        let scratch = Scratch::create().unwrap();
+        scratch.replace_file(&source, b"new").unwrap();
+        let read = |path: &Path| fs::read_to_string(path).ok();
+        let copies = [&source, &cached, &other].map(|path| read(&scratch.written(path)));
+        assert_eq!(copies, [Some("new".to_owned()), Some(String::new()), None]);
+        assert_eq!(read(&source).unwrap(), "old");
+        let time = |path: &Path| fs::metadata(path).unwrap().modified().unwrap();
+        assert!(time(&scratch.written(&source)) >= time(&source) + Duration::from_secs(1));
+
+        let folders = [scratch.folder(), scratch.shared_memory()].map(Path::to_owned);
+        drop(scratch);
+        assert!(!folders.iter().any(|folder| folder.exists()));
+    }
+}
