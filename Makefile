@@ -6,7 +6,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 # Trust the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test lint build
+.PHONY: demo test lint build gpu-check
 
 demo: $(VENV)/demo.installed build
 	whyoom run examples/evaluate.py
@@ -14,6 +14,10 @@ demo: $(VENV)/demo.installed build
 test: $(VENV)/test.installed lint build
 	cargo test --workspace --locked
 	pytest -n 2 --dist worksteal
+
+# Needs a real NVIDIA card, and Python 3.11 or later.
+gpu-check: $(VENV)/test.installed build
+	python scripts/gpu_check.py
 
 lint: $(VENV)/test.installed
 	cargo fmt --all --check

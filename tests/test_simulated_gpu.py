@@ -1,0 +1,223 @@
+"""PyTorch's real CUDA build on the simulated GPU. Importing torch is slow, so each program checks much."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulated GPU needs Linux")
+
+PROGRAMS = Path(__file__).parent / "programs"
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def simulate(shop, program, card="8GiB", *flags, **options):
+    """Runs a program whose last line of output is JSON, which the result has as `.seen`."""
+    text = program.read_text() if isinstance(program, Path) else program
+    done = shop.diagnose(text, "--simulate-gpu", card, *flags, **options)
+    assert done.returncode == 0, done.stderr
+    done.seen = json.loads(done.stdout.splitlines()[-1])
+    done.said = " ".join(done.stderr.split())
+    return done
+
+
+def test_well_known_models_train_and_the_peak_is_pytorchs(shop):
+    done = simulate(shop, PROGRAMS / "simulated_models.py", "H100")
+    seen = done.seen
+    assert seen["card"] == ["NVIDIA H100 80GB HBM3", 9, 0, 81_559 * MIB]
+    for name, (weights, held, peak) in seen["models"].items():
+        # Weights, gradients and Adam's two moments, then activations on top.
+        assert 4 * weights <= held < 4 * weights * 1.05 + 70 * MIB, name
+        assert peak > held, name
+    assert {"CudnnBatchNormBackward0", "CudnnRnnBackward0"} <= set(seen["operators"])
+    assert any(name.startswith("ScaledDotProduct") for name in seen["operators"])
+    # The card has held tens of GiB, copied to and filled.
+    assert seen["peak"] > 60 * GIB and seen["host growth"] < 64 * MIB
+    assert done.report["simulated"]
+    (card,) = [memory for memory in done.report["memories"] if memory["name"] == "cuda:0"]
+    assert card["peak"] == seen["peak"]
+
+
+def test_values_are_harmless_and_their_lines_are_listed(shop):
+    done = simulate(
+        shop,
+        """
+        import json, torch
+        from torch import nn
+        x = torch.randn(4, 5, device="cuda")
+        seen = {"uploaded": torch.tensor(7).cuda().item()}
+        seen["read"] = [x.sum().item(), x.argmax().item(), bool(x.isnan().any()), x[0, :2].cpu().tolist()]
+        seen["shapes"] = [x.nonzero().shape, x[x > 0].shape, x.unique().shape, x.unique(dim=1).shape]
+
+        assert (x > 0).all()
+        if not torch.isfinite(x.sum()) or x.isnan().any():
+            raise SystemExit("diverged")
+        while not x.sum() < 1e-6:
+            x /= 2
+        torch.distributions.Normal(x, x.exp()).log_prob(x)
+        lengths = (x > 0).sum(1).cpu()
+        seen["packed"] = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True).data.shape
+        seen["printed"] = str(x[0, :2])
+
+        model = torch.compile(nn.Linear(5, 5).cuda())
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+        with torch.autocast("cuda"):
+            scaler.scale(model(x).sum()).backward()
+        scaler.step(optimizer)
+        seen["stepped"] = len(optimizer.state)
+        try:
+            torch.linalg.qr(x)
+        except RuntimeError as error:
+            seen["error"] = str(error)
+        print(json.dumps(seen))
+        """,
+    )
+    assert "cusolverDnCreate" in done.seen.pop("error")
+    assert done.seen == {
+        "uploaded": 7,
+        "read": [0.5, 1, False, [0.0, 0.0]],
+        "shapes": [[20, 2], [20], [20], [4, 5]],
+        "packed": [20],
+        "printed": "tensor([0., 0.], device='cuda:0')",
+        "stepped": 2,
+    }
+    assert "does not support cusolverDnCreate" in done.said
+    assert "torch.compile ran in eager mode" in done.said
+    lines = set(re.findall(r"train\.py:(\d+)", done.said))
+    assert {"5", "6"} <= lines and "4" not in lines
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_each_card_holds_its_size_and_no_more(shop, allocator):
+    done = simulate(
+        shop,
+        """
+        import json, torch
+
+        def fill(device):
+            blocks = []
+            try:
+                while True:
+                    blocks.append(torch.empty(20 << 20, dtype=torch.uint8, device=device))
+            except torch.OutOfMemoryError as error:
+                return blocks, str(error)
+
+        first, message = fill(0)
+        seen = {"blocks": [len(first), len(fill(1)[0])], "message": message}
+        seen["expandable"] = torch.cuda.memory._snapshot()["segments"][0]["is_expandable"]
+        del first
+        torch.cuda.empty_cache()
+        seen["free"] = torch.cuda.mem_get_info(0)
+
+        pinned, stream = torch.ones(9).pin_memory(), torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            pinned.to(0, non_blocking=True).record_stream(torch.cuda.default_stream())
+        seen["streams"] = [pinned.is_pinned(), torch.ones(9).is_pinned(), stream.record_event().query()]
+        with torch.profiler.profile(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            torch.ones(9, device=0)
+        graph.replay()
+        print(json.dumps(seen))
+        """,
+        "200 MiB",
+        *("--gpus", "2"),
+        env={"PYTORCH_CUDA_ALLOC_CONF": allocator},
+    )
+    assert "total capacity of 200.00 MiB of which 0 bytes is free" in done.seen.pop("message")
+    assert done.seen == {
+        "blocks": [10, 10],
+        "expandable": allocator.endswith("True"),
+        "free": [200 * MIB, 200 * MIB],
+        "streams": [True, False, True],
+    }
+
+
+def test_a_forked_child_cannot_use_cuda_and_a_spawned_one_shares_the_card(shop):
+    done = simulate(
+        shop,
+        """
+        import json, torch
+
+        class OnDevice(torch.utils.data.Dataset):
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return torch.ones(1, device="cuda")
+
+        if __name__ == "__main__":
+            free, total = torch.cuda.mem_get_info()
+            seen = {"allowance": total - free}
+            try:
+                list(torch.utils.data.DataLoader(OnDevice(), num_workers=1))
+            except RuntimeError as error:
+                seen["fork"] = str(error)
+            loader = torch.utils.data.DataLoader(OnDevice(), num_workers=1, multiprocessing_context="spawn")
+            for batch in loader:
+                seen["with worker"] = free - torch.cuda.mem_get_info()[0]
+            del batch
+            torch.cuda.empty_cache()
+            seen["after worker"] = free - torch.cuda.mem_get_info()[0]
+            print(json.dumps(seen))
+        """,
+        "T4",
+    )
+    assert "Cannot re-initialize CUDA in forked subprocess" in done.seen.pop("fork")
+    assert done.seen == {"allowance": 665 * MIB, "with worker": (665 + 2) * MIB, "after worker": 0}
+
+
+def test_lightning_and_transformers_train_and_save(shop):
+    seen = simulate(shop, PROGRAMS / "simulated_frameworks.py").seen
+    assert seen == {
+        "devices": ["cuda", "cuda"],
+        "steps": [4, 4],
+        "saved": [True, ["checkpoint-4"]],
+        "generated": [21, 21],
+    }
+    assert not (shop.folder / "out").exists() and not (shop.folder / "lightning_logs").exists()
+
+
+def test_ddp_and_fsdp_run_on_two_cards(shop):
+    launch = ("torch.distributed.run", "--standalone", "--nproc-per-node=2", PROGRAMS / "simulated_ranks.py")
+    options = ("--json", "report.json", "--simulate-gpu", "A100", "--gpus", "2")
+    done = shop.whyoom("run", *options, "--", sys.executable, "-m", *launch)
+    assert done.returncode == 0, done.stderr
+    ranks = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(ranks) == 2
+    for seen in ranks:
+        assert (seen["waited"], seen["backend"], seen["objects"]) == (True, "nccl", ["rank 0", "rank 1"])
+        # Weights, gradients and two moments: DDP adds its buckets, and FSDP halves them.
+        assert seen["copies of the weights"] == pytest.approx(
+            {"ddp": 5, "fsdp": 2, "fully_shard": 2}, abs=0.1
+        )
+    memories = json.loads((shop.folder / "report.json").read_text())["memories"]
+    peaks = {(memory["name"], memory["peak"]) for memory in memories if memory["name"].startswith("cuda")}
+    assert peaks == {("cuda:0", ranks[0]["peak"]), ("cuda:1", ranks[0]["peak"])}
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        (["--simulate-gpu", "Voodoo2"], "one of these cards: T4"),
+        (["--simulate-gpu", "24"], "with its unit, such as 24GiB"),
+        (["--simulate-gpu", "-5GB"], "a size such as 24GiB"),
+        (["--simulate-gpu", "T4", "--gpus", "0"], "1..=16"),
+        (["--gpus", "2"], "--simulate-gpu"),
+    ],
+)
+def test_bad_options_name_the_remedy(shop, options, remedy):
+    shop.write("train.py", "print('ran')")
+    done = shop.whyoom("run", *options, "train.py")
+    assert done.returncode != 0 and done.stdout == ""
+    assert remedy in done.stderr
+
+
+def test_a_cpu_only_torch_is_refused(shop):
+    # The one thing that a CPU-only build is asked is its version.
+    shop.write("torch/__init__.py", "from . import version\n__version__ = '2.16.0+cpu'")
+    shop.write("torch/version.py", "cuda = hip = None")
+    shop.write("train.py", "import torch\nprint('ran')")
+    done = shop.whyoom("run", "--simulate-gpu", "8GiB", "train.py")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "a CPU-only build" in done.stderr and "pip install" in done.stderr
