@@ -24,6 +24,7 @@ layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
 model = torch.nn.TransformerEncoder(layer, 6).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 kept = []
+# An allocation and its free are three events.
 while torch.cuda.memory_stats()["allocation.all.allocated"] * 3 < {EVENTS} * 1.05:
     output = model(torch.randn(8, 64, 64, device="cuda"))
     output.square().mean().backward()
@@ -42,12 +43,12 @@ os._exit(len(snapshot["device_traces"][0]) != {EVENTS})
 
 
 def measure(command, folder):
-    """Seconds and peak resident MiB of a whole process."""
+    """Seconds, CPU seconds and peak resident MiB of a whole process."""
     start = time.perf_counter()
     child = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, command
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main(rounds):
@@ -65,9 +66,9 @@ def main(rounds):
             summary = json.loads((folder / "report.json").read_text())["findings"][0]["summary"]
             print(f"stacks={stacks}, {(folder / 'snapshot.pickle').stat().st_size >> 20} MiB: {summary}")
             for title, samples in zip(commands, zip(*results, strict=True), strict=True):
-                seconds, memory = zip(*samples, strict=True)
-                spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
-                print(f"  {title:15} {statistics.median(seconds):5.2f} s ({spread})  {max(memory):5.0f} MiB")
+                seconds, cpu, memory = zip(*samples, strict=True)
+                wall = f"{statistics.median(seconds):5.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+                print(f"  {title:15} {wall}  {statistics.median(cpu):5.2f} s of CPU  {max(memory):5.0f} MiB")
 
 
 if __name__ == "__main__":

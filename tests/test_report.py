@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -78,6 +80,24 @@ def test_a_cut_recording_is_reported_as_far_as_it_goes(recorded, shop):
         path.write_bytes(path.read_bytes()[:-10])
     done = shop.whyoom("report")
     assert done.returncode == 0 and "cut short" in done.stdout and "cpu grows" in done.stdout
+
+
+def test_no_damage_to_a_recording_causes_a_panic(recorded, shop):
+    shutil.copytree(recorded.folder / ".whyoom", shop.folder / ".whyoom")
+    files = {path: path.read_bytes() for path in sorted(shop.folder.glob(".whyoom/*/*.whyoom"))}
+    chance = random.Random(1)
+
+    def number(found):
+        extreme = chance.choice([0, 1, 255, 2**32 - 1, *([2**63, 2**64 - 1] * (len(found[0]) > 3))])
+        return b"%d" % extreme if chance.random() < 0.02 else found[0]
+
+    for _ in range(40):
+        for path, whole in files.items():
+            header, records = whole.split(b"\n", 1)
+            damaged = header + b"\n" + re.sub(rb"(?<=[:,\[])\d+(?=[,\]}])", number, records)
+            path.write_bytes(damaged[: chance.randrange(len(damaged))] if chance.random() < 0.1 else damaged)
+        done = shop.whyoom("report", "--html", "report.html", "--redact")
+        assert done.returncode in (0, 2) and "panicked" not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(

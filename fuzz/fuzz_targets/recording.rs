@@ -15,7 +15,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(mut run) = whyoom_evidence::store::read(folder.path()) {
         // Censuses name their process's file, whose name the input does not have.
         if let Some(process) = run.processes.first_mut() {
-            let census = |line| serde_json::from_slice::<serde_json::Value>(line).ok()?["census"].get("census").cloned();
+            let census = |line| {
+                serde_json::from_slice::<serde_json::Value>(line).ok()?["census"].get("census").cloned()
+            };
             let censuses = bytes.split(|&byte| byte == b'\n').filter_map(census);
             process.censuses.extend(censuses.filter_map(|census| serde_json::from_value(census).ok()));
         }

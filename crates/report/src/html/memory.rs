@@ -12,6 +12,8 @@ use crate::{overview, wording};
 
 /// The largest of each are shown, which keeps the page small and the lists readable.
 const MOST_BARS: usize = 16;
+/// A stack this many times smaller than the largest would have no visible bar.
+const SMALLEST_BAR: Bytes = 500;
 const MOST_FRAMES: usize = 32;
 const FRAME_COLUMNS: usize = 160;
 const MOST_SEGMENTS: usize = 40;
@@ -105,7 +107,7 @@ fn stacks(stacks: &[(Bytes, Vec<String>)]) -> Markup {
         @if !stacks.is_empty() {
             table.stacks {
                 caption { "By stack" }
-                @for (bytes, frames) in stacks.iter().take(MOST_BARS) {
+                @for (bytes, frames) in stacks.iter().filter(|(bytes, _)| *bytes >= top / SMALLEST_BAR).take(MOST_BARS) {
                     tr {
                         td {
                             @match frames.iter().find(|frame| !frame.contains("-packages")).or(frames.first()) {

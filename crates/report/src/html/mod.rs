@@ -15,8 +15,10 @@ use crate::wording::{self, Kind, Row};
 /// Nothing may be fetched, whatever the page comes to hold.
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
-/// Source lines are cut at this width; the page scrolls what does not fit.
-const SOURCE_COLUMNS: usize = 240;
+/// An excerpt is laid out for the page's width, or for its longest line up to a limit, and then scrolls.
+const PAGE_COLUMNS: usize = 110;
+const MOST_COLUMNS: usize = 240;
+const GUTTER_COLUMNS: usize = 8;
 
 pub fn render(report: &Report) -> String {
     let (program, verdict) = (printable(&report.program), wording::verdict(report.verdict));
@@ -91,6 +93,8 @@ fn finding(finding: &Finding) -> Markup {
         .chain(finding.contents.iter().map(|contents| Row::prose(label, contents)))
         .chain(wording::facts(finding))
         .collect();
+    let longest = finding.marks.iter().map(|mark| mark.text.len()).max().unwrap_or(0);
+    let columns = (longest + GUTTER_COLUMNS).clamp(PAGE_COLUMNS, MOST_COLUMNS);
     let cure: Vec<Row> = wording::cure(finding).into_iter().flatten().collect();
     html! {
         section.finding {
@@ -98,7 +102,7 @@ fn finding(finding: &Finding) -> Markup {
             (rows(&facts))
             @if !finding.marks.is_empty() {
                 pre.source tabindex="0" {
-                    @for line in excerpt::lines(&finding.marks, SOURCE_COLUMNS) {
+                    @for line in excerpt::lines(&finding.marks, columns) {
                         span.gutter { (line.gutter) }
                         span.primary[line.primary == Some(true)].secondary[line.primary == Some(false)] { (line.text) }
                         "\n"
