@@ -6,14 +6,17 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 # Trust the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test lint build gpu-check
+.PHONY: demo test test-all lint build wheel packaging versions bench gpu-check
 
 demo: $(VENV)/demo.installed build
 	whyoom run examples/evaluate.py
 
 test: $(VENV)/test.installed lint build
 	cargo test --workspace --locked
-	pytest -n 2 --dist worksteal
+	pytest -n 2 --dist worksteal -m 'not slow'
+
+test-all: test
+	pytest -n 2 --dist worksteal -m slow
 
 # Needs a real NVIDIA card, and Python 3.11 or later.
 gpu-check: $(VENV)/test.installed build
@@ -27,7 +30,24 @@ lint: $(VENV)/test.installed
 	mypy
 
 build: $(VENV)/demo.installed
-	maturin develop --uv --locked --release
+	maturin develop --uv --locked $(PROFILE)
+
+wheel: $(VENV)/demo.installed
+	rm -rf dist
+	maturin build --locked --release --out dist
+	maturin sdist --out dist
+
+packaging: wheel
+	python scripts/packaging_check.py dist
+
+versions: wheel
+	python scripts/versions.py dist/*.whl
+
+bench: PROFILE = --release
+bench: $(VENV)/bench.installed build
+	python benchmarks/overhead.py
+	python benchmarks/overhead.py --instructions tiny
+	python benchmarks/footprint.py
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -33,7 +33,7 @@ def missing(report):
 
 
 def assert_unharmed_and_diagnosed(done):
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "finished 60"), done.stderr
+    assert done.returncode == 0 and done.stdout.endswith("finished 60\n"), done.stderr
     assert "kept[*]" in [finding["holder"] for finding in done.report["findings"]], done.stderr
     assert not missing(done.report)
 
@@ -203,6 +203,7 @@ def test_beside_a_debugger_coverage_and_profiler(shop):
 
         measured = coverage.Coverage(data_file=None)
         measured.start()
+        (lambda: None)()
         profiler = torch.profiler.profile(profile_memory=True)
         profiler.start()
     """
@@ -242,19 +243,20 @@ def test_a_census_during_updates_in_place_copies_almost_nothing(shop):
     program = """
         import glob, os, torch
 
-        def pss(pid):
+        def pss(pid, name="Pss_Anon"):
             lines = open(f"/proc/{pid}/smaps_rollup")
-            return next(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon"))
+            return next(int(line.split()[1]) for line in lines if line.startswith(name))
 
         weights = [torch.ones(1 << 24) for _ in range(32)]
-        model, alone, together = torch.nn.Linear(4, 4), pss("self"), []
+        model, alone, together = torch.nn.Linear(4, 4), pss("self", "Anonymous"), []
         for step in range(8):
             model(torch.ones(4))
             for weight in weights:
                 weight.add_(1)
                 for marker in glob.glob(os.environ["WHYOOM_RECORDING"] + "/*.pending"):
                     try:
-                        together.append(pss("self") + pss(int(open(marker).read())))
+                        child = int(open(marker).read())
+                        together.append(pss("self") + pss(child))
                     except (OSError, ValueError, StopIteration):
                         pass
         print(alone, len(together), max(together))

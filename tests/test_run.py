@@ -62,7 +62,11 @@ def test_the_program_sees_and_prints_what_it_would_have(shop):
         ("raise SystemExit(7)", 7, "exit"),
         ("import os; os._exit(9)", 9, "exit"),
         ("raise ValueError", 1, "exception"),
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "stopped"),
+        (
+            "import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)",
+            -signal.SIGINT,
+            "stopped",
+        ),
     ],
 )
 def test_every_ending_gives_a_report_and_the_programs_status(shop, end, status, how):
@@ -211,3 +215,10 @@ def test_every_released_format_still_opens(shop, recording):
     assert (finding["cause"], finding["bytes_per_step"]) == ("retained", 460_800)
     assert finding["holder"] == 'main(): loader.dataset.questions[*]["image"]' and finding["patch"]
     assert not [note for note in report["notes"] if note["kind"] == "missing"]
+
+
+def test_bash_completes_commands(shop):
+    script = (
+        "source <(whyoom completions bash); COMP_WORDS=(whyoom exp) COMP_CWORD=1; _whyoom whyoom exp whyoom"
+    )
+    assert shop.call("bash", "-c", script + '; echo "${COMPREPLY[@]}"').stdout == "explain\n"

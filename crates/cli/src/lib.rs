@@ -13,7 +13,10 @@ pub mod run;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// The exit status of `run` when whyoom could not start the program.
+const NOT_STARTED: u8 = 125;
 
 /// Where the wheel is installed.
 #[derive(Clone, Debug)]
@@ -43,6 +46,11 @@ enum Command {
     Explain(explain::Arguments),
     /// Find memory mistakes in source code, without running it
     Check(check::Options),
+    /// Print the script that completes whyoom's arguments in a shell
+    Completions { shell: clap_complete::Shell },
+    #[cfg(not(target_os = "linux"))]
+    #[command(external_subcommand)]
+    Other(Vec<OsString>),
 }
 
 /// Runs `command_line`, program name included, and returns the exit status.
@@ -54,12 +62,25 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
             Command::Report(options) => status(report::main(options)),
             Command::Explain(options) => status(explain::main(options)),
             Command::Check(options) => check::run(&options),
+            Command::Completions { shell } => status(completions(shell)),
+            #[cfg(not(target_os = "linux"))]
+            Command::Other(words) => status(Err(anyhow::anyhow!(
+                "there is no `whyoom {}` here: running programs needs Linux or WSL; `check`, `explain` and `report` work everywhere",
+                words[0].to_string_lossy()
+            ))),
         },
         Err(error) => {
             let _ = error.print();
-            error.exit_code() as u8
+            let is_run = command_line.get(1).is_some_and(|word| word == "run");
+            if is_run && error.use_stderr() { NOT_STARTED } else { error.exit_code() as u8 }
         }
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "whyoom", &mut script);
+    output::Stream::Stdout.print(&String::from_utf8_lossy(&script))
 }
 
 /// The exit status of a command that either does its job or fails.

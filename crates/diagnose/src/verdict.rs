@@ -154,9 +154,14 @@ fn how_it_ended(run: &Run, process: Option<&Process>) -> Option<How> {
 
 /// Whether the program, or one of its workers or ranks, died of SIGKILL.
 fn was_killed(run: &Run) -> bool {
+    let lost_a_worker = run.processes.iter().any(|process| process.worker && !process.finished);
     let says_so = |process: &Process| {
         process.exception.as_ref().is_some_and(|error| {
-            error.message.contains("is killed by signal: Killed") || error.message.contains("SIGKILL")
+            let says = |words| error.message.contains(words);
+            // Without a signal to go by, the loader finds only that its worker no longer answers.
+            let unanswered = says("exited unexpectedly")
+                || error.traceback.iter().any(|frame| frame.function == "rebuild_storage_fd");
+            says("is killed by signal: Killed") || says("SIGKILL") || (lost_a_worker && unanswered)
         })
     };
     let failed = !matches!(run.job.ending, Some(Ending::Exit(0) | Ending::Stopped));

@@ -101,14 +101,24 @@ pub fn write_source(folder: &Path, file: &str, text: &str) -> io::Result<()> {
     write(folder, &name, &[Record::Source { file: file.to_owned(), text: text.to_owned() }])
 }
 
-/// Writes beside the file and renames, so that a kill leaves the previous checkpoint whole.
-fn write(folder: &Path, name: &str, records: &[Record]) -> io::Result<()> {
-    let draft = folder.join(format!("{name}.{}.draft", std::process::id()));
+/// Leaves one of the small files by which the recorder and the supervisor signal to each other.
+pub fn write_marker(path: &Path, text: &str) -> io::Result<()> {
+    create(path)?.write_all(text.as_bytes())
+}
+
+/// A file that only its owner can read.
+fn create(path: &Path) -> io::Result<fs::File> {
     let mut options = fs::File::options();
     options.write(true).create(true).truncate(true);
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let written = options.open(&draft).and_then(|file| {
+    options.open(path)
+}
+
+/// Writes beside the file and renames, so that a kill leaves the previous checkpoint whole.
+fn write(folder: &Path, name: &str, records: &[Record]) -> io::Result<()> {
+    let draft = folder.join(format!("{name}.{}.draft", std::process::id()));
+    let written = create(&draft).and_then(|file| {
         let mut out = BufWriter::with_capacity(1 << 16, file);
         serde_json::to_writer(&mut out, &Header { whyoom: VERSION, records: records.len() })?;
         for record in records {

@@ -15,13 +15,11 @@ use std::time::Duration;
 use whyoom_diagnose::{Verdict, diagnose};
 use whyoom_evidence::{Ending, store};
 
-use crate::Installation;
 use crate::output::{OutputOptions, Stream, print_error};
 use crate::rehearsal::{Rehearsal, RehearsalOptions};
+use crate::{Installation, NOT_STARTED};
 use launch::{Launch, Limits, Target};
 
-/// The exit status when whyoom could not start the program.
-pub const NOT_STARTED: u8 = 125;
 const STRICT_PROBLEM: u8 = 3;
 const STRICT_INCONCLUSIVE: u8 = 4;
 

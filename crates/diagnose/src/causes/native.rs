@@ -1,7 +1,7 @@
 //! Host growth that no object accounts for: malloc's `fragmentation`, a `native` library, or `unexplained`.
 
 use whyoom_evidence::units::{MIB, size};
-use whyoom_evidence::{Bytes, Device, Site};
+use whyoom_evidence::{Bytes, Device, Holding, Site};
 use whyoom_source::culprit::Rule;
 
 use crate::scene::Scene;
@@ -31,7 +31,7 @@ pub fn builds_kernels(scene: &Scene) -> bool {
 }
 
 /// `in_use` and `free` are how much malloc's two totals grew, tensors apart. `None` is a heap that is
-/// only settling.
+/// only settling, or a buffer that is only filling.
 pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Option<Finding> {
     let mut finding = scene.finding(Cause::Native, "host");
     if scene.censuses.last().is_some_and(|census| census.profiling) {
@@ -52,6 +52,8 @@ pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Opti
         fragmentation(scene, &mut finding, free);
     } else if share(in_use, trend.bytes) >= MAIN_SHARE {
         library(scene, &mut finding);
+    } else if fills_a_buffer(scene, trend) {
+        return None;
     } else {
         finding.cause = Cause::Unexplained;
         finding.details.push("Neither tensors, Python objects nor malloc account for it.".into());
@@ -59,6 +61,19 @@ pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Opti
     }
     finding.certain = finding.cause != Cause::Unexplained;
     Some(finding)
+}
+
+/// An array made by `zeros` or `empty` becomes resident only as it is written to.
+fn fills_a_buffer(scene: &Scene, trend: &Trend) -> bool {
+    let on_host = |holding: &Holding| {
+        let tensors =
+            holding.blocks.iter().filter(|block| block.device == Device::Cpu).map(|block| block.bytes);
+        total(tensors.chain([holding.array_bytes]))
+    };
+    scene
+        .censuses
+        .first()
+        .is_some_and(|census| total(census.holdings.iter().map(on_host)) >= trend.bytes / 10 * 9)
 }
 
 fn profiler(scene: &Scene, finding: &mut Finding) {

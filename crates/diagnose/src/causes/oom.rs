@@ -1,7 +1,7 @@
 //! The post-mortem of an allocation that failed: a leak, `crowded-out`, a `spike`, `fragmentation` or `too-big`.
 
 use whyoom_evidence::units::{GIB, count, size};
-use whyoom_evidence::{Activity, Bytes, Device, Memory, Occasion, OutOfMemory};
+use whyoom_evidence::{Activity, Bytes, Device, Memory, Occasion, OutOfMemory, PhaseKind};
 
 use super::{spike, stranded};
 use crate::peak::{Breakdown, Role};
@@ -30,7 +30,15 @@ pub fn find(scene: &Scene, results: &mut Results) {
     let ran_out = format!("{} ran out of memory {}", oom.device, spike::when(oom.moment.step, epoch, census));
     let (allocated, needed) = (oom.moment.bytes, oom.moment.bytes.saturating_add(oom.requested));
 
-    let ours = |finding: &&mut Finding| finding.memory == oom.device.to_string();
+    let reserved = oom.reserved.unwrap_or(allocated);
+    let within_reach = reserved.saturating_add(oom.free.unwrap_or(0));
+    let is_fragmented = needed <= within_reach
+        && oom.device != Device::Cpu
+        && share(reserved.saturating_sub(allocated), within_reach) >= STRANDED_SHARE;
+    // What a plain loop collects may well be wanted, and it would have fitted.
+    let only_set_up =
+        is_fragmented && scene.process.phases.iter().all(|phase| phase.kind == PhaseKind::Plain);
+    let ours = |finding: &&mut Finding| finding.memory == oom.device.to_string() && !only_set_up;
     let reason = results.findings.iter_mut().filter(ours).max_by_key(|finding| finding.bytes);
     if let Some(finding) =
         reason.filter(|finding| share(finding.bytes.unwrap_or(0), allocated) >= REASON_SHARE)
@@ -43,12 +51,10 @@ pub fn find(scene: &Scene, results: &mut Results) {
     let phase = memory.timeline.last().map_or(0, |span| span.phase);
     let usual = spike::usual_rise(scene, memory, phase).filter(|_| oom.moment.step > WARM_UP);
     let floor = memory.timeline.iter().rfind(|span| span.step < oom.moment.step).map_or(0, |span| span.floor);
-    let reserved = oom.reserved.unwrap_or(allocated);
-    let within_reach = reserved.saturating_add(oom.free.unwrap_or(0));
     let mut finding = if let Some(finding) = crowded_out(scene, oom, &ran_out) {
         finding
     } else if let Some(usual) =
-        usual.filter(|&usual| share(needed.saturating_sub(floor), usual) >= UNUSUAL_RISE)
+        usual.filter(|&usual| !only_set_up && share(needed.saturating_sub(floor), usual) >= UNUSUAL_RISE)
     {
         let mut finding = spike::describe(scene, memory, oom.moment.step, oom.moment.stack, census);
         let usual_peak = floor.saturating_add(usual);
@@ -63,10 +69,7 @@ pub fn find(scene: &Scene, results: &mut Results) {
             format!("Nothing leaks: the {} before it fitted.", count(oom.moment.step - 1, "step")),
         );
         finding
-    } else if needed <= within_reach
-        && oom.device != Device::Cpu
-        && share(reserved.saturating_sub(allocated), within_reach) >= STRANDED_SHARE
-    {
+    } else if is_fragmented {
         let mut finding = stranded::at_failure(scene, memory);
         finding.summary = format!(
             "{ran_out} with {} free in its cache, in pieces smaller than the {} asked for",

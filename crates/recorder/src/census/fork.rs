@@ -81,7 +81,7 @@ fn fork(
         recorder.censuses,
         store::PENDING_EXTENSION
     ));
-    let _ = std::fs::write(&marker, "");
+    let _ = store::write_marker(&marker, "");
     let advise = |advice| {
         for pages in large {
             // SAFETY: the ranges are inside live blocks, which cannot be freed while the lock is held, and
@@ -113,7 +113,7 @@ fn run_child(recorder: &Recorder, order: Order, thread: api::ThreadState, marker
     RECORDING.store(false, Ordering::Relaxed);
     let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         stand_apart();
-        let _ = std::fs::write(marker, std::process::id().to_string());
+        let _ = store::write_marker(marker, &std::process::id().to_string());
         keep_the_gil();
         let census = super::take(recorder, recorder.layout?, order.occasion, thread);
         store::write_census(&recorder.settings.folder, &recorder.key, order.slot, census).ok()

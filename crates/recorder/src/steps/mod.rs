@@ -331,8 +331,9 @@ impl Steps {
         let within_a_step = chain.iter().any(other);
         let around_steps = self.current.filter(other).is_some_and(|inner| self.encloses(id, Some(inner)));
         let feeds_steps = self.another_thread_runs_the_model();
-        (runs_a_model(id) || !(within_a_step || around_steps || feeds_steps || self.loops[id.0].ruled_out))
-            .then_some(id)
+        // Where a model runs, a turn that only finds the loader empty is not a step.
+        let is_spoken_for = runs_a_model(id) || within_a_step || around_steps || feeds_steps;
+        (!is_spoken_for && !self.loops[id.0].ruled_out).then_some(id)
     }
 
     /// Whether a loop's second turn calls another module than its first, as a loop over layers does.

@@ -1,67 +1,25 @@
 //! Tensors that pile up: `retained`, `graph`, `view` and `cycle`. Each stack's live bytes say what
 //! grows, and the census that saw most of them says who holds it.
 
-use std::collections::{BTreeMap, HashMap};
+mod acquittal;
+mod suspects;
 
-use whyoom_evidence::units::{count, number, size};
-use whyoom_evidence::{Activity, Bytes, Held, Holding, Link, Memory, Origin, PhaseKind, Site, StackId};
+use whyoom_evidence::units::{number, size};
+use whyoom_evidence::{Activity, Held, Holding, Link, Memory, Origin};
 use whyoom_source::culprit::Fault;
 
+use self::acquittal::acquittal;
+use self::suspects::{Suspect, suspects};
 use super::leak;
-use crate::holders::{self, Holder};
 use crate::scene::{Results, Scene};
-use crate::thresholds::{
-    FEWEST_STEPS, GROWTH, PILED_STEPS, SLOW_GROWTH, SUSPECT, WARM_UP, scale, share, total,
-};
-use crate::trend::{self, Shape, Trend};
-use crate::{Cause, Finding, Note, NoteKind};
+use crate::thresholds::{FEWEST_STEPS, GROWTH, SUSPECT, WARM_UP, scale, share};
+use crate::trend::{Shape, Trend};
+use crate::{Cause, Finding, Note, NoteKind, holders};
 
 /// Holders that are looked for in the source; more would not fit a report.
 const MOST_HOLDERS: usize = 24;
 /// Growth that fills this part of a memory that then ran out is a finding at any size.
 const FATAL_SHARE: f64 = 0.2;
-
-/// One holder's part in one stack's trend.
-#[derive(Clone)]
-struct Claim<'a> {
-    site: &'a Site,
-    trend: Trend,
-    /// How many steps' worth of the stack's blocks the census found it holding.
-    steps_held: f64,
-}
-
-#[derive(Default)]
-struct Suspect<'a> {
-    holder: Holder<'a>,
-    claims: Vec<Claim<'a>>,
-}
-
-impl<'a> Suspect<'a> {
-    fn bytes(&self) -> Bytes {
-        total(self.claims.iter().map(|claim| claim.trend.bytes))
-    }
-
-    fn largest(&self) -> &Claim<'a> {
-        &self.claims[0]
-    }
-
-    /// The sum of the trends that have the prevailing shape.
-    fn trend(&self) -> Trend {
-        let of_shape =
-            |shape| self.claims.iter().map(|claim| claim.trend).filter(move |trend| trend.shape == shape);
-        let size = |shape| total(of_shape(shape).map(|trend| trend.bytes));
-        let prevailing =
-            [Shape::Levelled, Shape::Sawtooth, Shape::Growing].into_iter().max_by_key(|&shape| size(shape));
-        let shape = prevailing.filter(|_| size(Shape::Growing) < GROWTH).unwrap_or(Shape::Growing);
-        let until = of_shape(shape).map(|trend| trend.until).max().unwrap_or(0);
-        Trend {
-            shape,
-            bytes: size(shape),
-            per_step: of_shape(shape).map(|trend| trend.per_step).sum(),
-            until,
-        }
-    }
-}
 
 pub fn find(scene: &Scene, memory: &Memory, results: &mut Results) {
     let suspects = suspects(scene, memory);
@@ -132,156 +90,6 @@ pub fn find(scene: &Scene, memory: &Memory, results: &mut Results) {
     if results.findings.len() > before && !scene.process.worker {
         results.notes.extend(bounded_containers(scene, memory));
     }
-}
-
-/// Every holder of a stack that has a trend, largest first.
-fn suspects<'a>(scene: &Scene<'a>, memory: &'a Memory) -> Vec<Suspect<'a>> {
-    // For each stack: its blocks and their holdings, in the census that saw most of them.
-    let mut seen: HashMap<StackId, Vec<(Option<&Holding>, &Held)>> = HashMap::new();
-    for census in &scene.censuses {
-        let mut here: HashMap<StackId, Vec<_>> = HashMap::new();
-        let held = census
-            .holdings
-            .iter()
-            .flat_map(|holding| holding.blocks.iter().map(move |block| (Some(holding), block)));
-        for entry in held
-            .chain(census.unheld.iter().map(|block| (None, block)))
-            .filter(|entry| entry.1.device == memory.device)
-        {
-            here.entry(entry.1.stack).or_default().push(entry);
-        }
-        let bytes = |entries: &[(Option<&Holding>, &Held)]| total(entries.iter().map(|entry| entry.1.bytes));
-        for (stack, entries) in here {
-            let best = seen.entry(stack).or_default();
-            if bytes(&entries) >= bytes(best) {
-                *best = entries;
-            }
-        }
-    }
-
-    let mut by_holder: BTreeMap<Result<String, String>, Suspect> = BTreeMap::new();
-    for site in &memory.sites {
-        let last_end =
-            scene.process.steps.saturating_sub(1).max(site.live.points.last().map_or(0, |point| point.step));
-        let end = scene.phase(site.phase).map_or(last_end, |phase| phase.last_step.min(last_end));
-        // What is released as its loop ends shows in the end of the loop's last step.
-        let released = site.live.at(end) < site.live.at(end.saturating_sub(1));
-        let Some(trend) = trend::of_track(&site.live, end - u64::from(released)) else { continue };
-        let entries = seen.remove(&site.stack).unwrap_or_default();
-        // A variable that has the newest block is not the holder.
-        let most = entries.iter().map(|entry| entry.1.bytes).max().unwrap_or(0);
-        let entries: Vec<_> = entries.into_iter().filter(|entry| entry.1.bytes >= most / 4).collect();
-        let whole = total(entries.iter().map(|entry| entry.1.bytes));
-        let per_step = share(site.allocations, site.active_steps).max(1.0);
-        // With no holder, one line is one suspect.
-        let unknown = || {
-            Err(scene
-                .line_of(site.stack)
-                .filter(|_| scene.censuses.is_empty())
-                .map(|line| scene.place(line))
-                .unwrap_or_default())
-        };
-        for (holding, block) in &entries {
-            let (part, key) = (share(block.bytes, whole), holding.and_then(holders::key));
-            let trend = Trend { bytes: scale(trend.bytes, part), per_step: trend.per_step * part, ..trend };
-            let suspect = by_holder.entry(key.clone().map_or_else(unknown, Ok)).or_default();
-            holding
-                .filter(|_| key.is_some())
-                .into_iter()
-                .for_each(|holding| suspect.holder.add(holding, trend.bytes));
-            suspect.claims.push(Claim { site, trend, steps_held: block.count as f64 / per_step });
-        }
-        if entries.is_empty() {
-            by_holder.entry(unknown()).or_default().claims.push(Claim { site, trend, steps_held: 0.0 });
-        }
-    }
-
-    // Some nodes do not show what they have saved; it goes with the history that can be seen.
-    if let Some(hidden) = by_holder.remove(&Err(String::new())) {
-        let history = |suspect: &&mut Suspect| {
-            matches!(suspect.holder.cause(), Cause::Graph | Cause::Cycle)
-                && suspect.bytes() >= hidden.bytes() / 8
-        };
-        match by_holder.values_mut().filter(history).max_by_key(|suspect| suspect.bytes()) {
-            Some(suspect) => suspect.claims.extend(hidden.claims),
-            None => drop(by_holder.insert(Err(String::new()), hidden)),
-        }
-    }
-    let mut suspects: Vec<Suspect> =
-        by_holder.into_values().filter(|suspect| suspect.bytes() >= SLOW_GROWTH).collect();
-    suspects
-        .iter_mut()
-        .for_each(|suspect| suspect.claims.sort_by_key(|claim| std::cmp::Reverse(claim.trend.bytes)));
-    suspects.sort_by_key(|suspect| std::cmp::Reverse(suspect.bytes()));
-    suspects
-}
-
-/// Why a suspect is not a problem; an empty reason is not worth telling.
-fn acquittal(
-    scene: &Scene,
-    memory: &Memory,
-    suspect: &Suspect,
-    all: &[Suspect],
-    cause: Cause,
-) -> Option<String> {
-    let (trend, Claim { site, steps_held, .. }) = (suspect.trend(), suspect.largest());
-    let fatal = scene.ran_out_of(memory.device) && trend.shape == Shape::Growing;
-    let floors = || {
-        memory.timeline.iter().filter(|span| span.step >= WARM_UP.min(trend.until / 4)).map(|span| span.floor)
-    };
-    let overall = floors().max().unwrap_or(0).saturating_sub(floors().min().unwrap_or(0));
-    if overall < trend.bytes / 3 {
-        // It only takes the place of something else.
-        return Some(String::new());
-    }
-    match cause {
-        Cause::Graph if !fatal && site.freed_by_backward >= site.total / 3 => {
-            return Some("a backward pass uses it".into());
-        }
-        Cause::Graph | Cause::Cycle if trend.shape == Shape::Growing || *steps_held >= PILED_STEPS => {
-            return None;
-        }
-        Cause::Cycle if *steps_held >= 2.0 => return None,
-        _ => {}
-    }
-    match trend.shape {
-        Shape::Levelled => return Some(format!("it stopped growing at step {}", number(trend.until))),
-        Shape::Sawtooth if *steps_held < PILED_STEPS => return Some(String::new()),
-        Shape::Sawtooth => return Some("it is released again and again".into()),
-        Shape::Growing if fatal => return None,
-        Shape::Growing => {}
-    }
-
-    // The last call of a function that has released its collection before, as a test after validations.
-    let line = scene.line_of(site.stack);
-    let is_twin = |claim: &Claim| {
-        claim.trend.shape == Shape::Sawtooth
-            && claim.trend.bytes >= suspect.largest().trend.bytes / 4
-            && scene.line_of(claim.site.stack) == line
-    };
-    if all.iter().flat_map(|other| &other.claims).any(is_twin) {
-        return Some(String::new());
-    }
-    if let Some(phase) =
-        scene.phase(site.phase).filter(|phase| phase.kind != PhaseKind::Training && phase.passes <= 1)
-        && cause != Cause::View
-        && scene.process.steps.saturating_sub(phase.last_step) >= (phase.steps / 4).max(FEWEST_STEPS)
-        && scene.process.phases.iter().any(|later| {
-            later.first_step > phase.last_step && (later.kind > phase.kind || phase.kind == PhaseKind::Plain)
-        })
-    {
-        return Some("it was filled once, before the main loop".into());
-    }
-    let main =
-        suspect.holder.main().filter(|main| main.types.iter().any(|name| name == "collections.deque"))?;
-    let place = main.types.iter().position(|name| name == "collections.deque")?;
-    let (limit, items) = (main.limit?, *main.counts.get(place + 1)?);
-    let full =
-        scale(total(suspect.holder.0.iter().map(|entry| holders::block_bytes(entry.0))), share(limit, items));
-    let fits = scene.capacity(memory).is_none_or(|capacity| full < capacity / 2);
-    fits.then(|| {
-        format!("it is still filling, and will stop at {}, about {}", count(limit, "item"), size(full))
-    })
 }
 
 fn describe(scene: &Scene, memory: &Memory, suspect: &Suspect) -> Finding {
