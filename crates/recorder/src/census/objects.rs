@@ -119,11 +119,6 @@ impl Heap for PythonHeap<'_> {
 
     fn limit(&mut self, object: Object) -> Option<u64> {
         let object = Obj(object);
-        if object.kind().name() == "functools._lru_cache_wrapper" {
-            // Its C structure has the limit after the list's ends, the function that it calls,
-            // `typed`, the cache, the hits and the wrapped function; an unbounded one has -1.
-            return u64::try_from(object.field::<i64>(72)).ok();
-        }
         let maxlen = (self.kind(object) == Kind::Deque).then(|| object.kind().getter("maxlen"))??;
         maxlen.integer_of(object).map(|limit| limit as u64)
     }

@@ -212,11 +212,14 @@ impl Layout {
         Obj(bits & !self.tag).some().filter(|_| bits & 3 != 3)
     }
 
+    fn names(&self, code: Obj) -> impl Iterator<Item = Obj> {
+        let tuples: &[usize] = if self.minor == 10 { &[72, 88, 80] } else { &[96] };
+        tuples.iter().flat_map(move |&offset| code.field::<Obj>(offset).items(self))
+    }
+
     /// The names of a code object's variables, by slot.
     pub fn local_names(&self, code: Obj) -> Vec<String> {
-        let tuples: &[usize] = if self.minor == 10 { &[72, 88, 80] } else { &[96] };
-        let names = tuples.iter().flat_map(|&offset| code.field::<Obj>(offset).items(self));
-        names.map(|name| name.text().unwrap_or_default()).collect()
+        self.names(code).map(|name| name.text().unwrap_or_default()).collect()
     }
 
     pub fn describe(&self, code: Obj) -> Code {
@@ -249,8 +252,9 @@ impl Layout {
 
     /// The value of a running frame's variable. Needs the GIL.
     pub fn variable(&self, frame: Frame, name: &str) -> Option<Obj> {
-        match self.local_names(self.code(frame)).iter().position(|found| found == name) {
-            Some(slot) => self.local(frame, slot).and_then(unwrap_cell),
+        // On 3.10 an argument that an inner function shares has two slots, and the first is empty.
+        match self.names(self.code(frame)).enumerate().filter(|(_, found)| found.is_text(name)).last() {
+            Some((slot, _)) => self.local(frame, slot).and_then(unwrap_cell),
             None => self.globals(frame).entry(name),
         }
     }

@@ -82,7 +82,7 @@ impl Obj {
         })
     }
 
-    fn is_text(self, wanted: &str) -> bool {
+    pub fn is_text(self, wanted: &str) -> bool {
         self.kind().has(Type::STR) && self.length() == wanted.len() && self.text().as_deref() == Some(wanted)
     }
 

@@ -12,7 +12,7 @@ use self::acquittal::acquittal;
 use self::suspects::{Suspect, suspects};
 use super::leak;
 use crate::scene::{Results, Scene};
-use crate::thresholds::{FEWEST_STEPS, GROWTH, SUSPECT, WARM_UP, scale, share};
+use crate::thresholds::{FEWEST_STEPS, GROWTH, SUSPECT, scale, share};
 use crate::trend::{Shape, Trend};
 use crate::{Cause, Finding, Note, NoteKind, holders};
 
@@ -49,7 +49,8 @@ pub fn find(scene: &Scene, memory: &Memory, results: &mut Results) {
                 (sum.bytes, sum.per_step) =
                     (sum.bytes.saturating_add(trend.bytes), sum.per_step + trend.per_step);
                 let also = match (finding.holder, finding.allocated_at) {
-                    (Some(holder), _) => Some(format!("The same line fills `{holder}`.")),
+                    (Some(holder), _) => (other.holder.as_ref() != Some(&holder))
+                        .then(|| format!("The same line fills `{holder}`.")),
                     (None, at) => at.filter(|_| scene.is_snapshot()).map(|at| {
                         format!(
                             "{} per step of it is made at {}:{}.",
@@ -145,20 +146,25 @@ fn describe(scene: &Scene, memory: &Memory, suspect: &Suspect) -> Finding {
     finding
 }
 
-/// Says what else kept batches use up. Returns whether descriptors are running out.
+/// Says what else kept batches use up. Returns whether that is running out.
 fn describe_shared_memory(scene: &Scene, finding: &mut Finding) -> bool {
-    let (Some(first), Some(last)) = (scene.process.host.get(WARM_UP as usize), scene.process.host.last())
-    else {
-        return false;
-    };
-    finding.details.push(
-        "These are workers' batches, which live in shared memory (/dev/shm) for as long as they are kept."
-            .into(),
-    );
+    const EXHAUSTED: [&str; 4] =
+        ["shared memory", "Too many open files", "received 0 items of ancdata", "No space left on device"];
+    let detail =
+        "These are workers' batches, which live in shared memory (/dev/shm) for as long as they are kept.";
+    finding.details.push(detail.into());
+    let error = scene.process.exception.as_ref();
+    let ran_out = error.is_some_and(|error| EXHAUSTED.iter().any(|words| error.message.contains(words)));
+    if ran_out {
+        finding
+            .details
+            .push("This is why the program ran out of shared memory or of file descriptors.".into());
+    }
+    let Some((first, last)) = super::host::ends(scene) else { return ran_out };
     let (more, steps) =
         (last.descriptors.saturating_sub(first.descriptors), last.step.saturating_sub(first.step));
     let Some(limit) = scene.process.descriptor_limit.filter(|_| more >= (steps / 4).max(16)) else {
-        return false;
+        return ran_out;
     };
     let left = scale(limit.saturating_sub(last.descriptors), share(steps, more));
     finding.details.push(format!(
@@ -167,7 +173,7 @@ fn describe_shared_memory(scene: &Scene, finding: &mut Finding) -> bool {
         number(limit),
         number(last.step.saturating_add(left))
     ));
-    last.descriptors >= limit / 2
+    ran_out || last.descriptors >= limit / 2
 }
 
 /// Containers of tensors that every step writes to and that do not grow: the usual wrong suspects.
