@@ -8,6 +8,8 @@ pub mod output;
 pub mod rehearsal;
 mod report;
 #[cfg(target_os = "linux")]
+mod rerun;
+#[cfg(target_os = "linux")]
 pub mod run;
 
 use std::ffi::OsString;
@@ -40,6 +42,12 @@ enum Command {
     /// Run a program, and say what leaks or peaks, who holds it and which line to change
     #[cfg(target_os = "linux")]
     Run(run::Arguments),
+    /// Rerun a program with parts taken away, to find the one that grows
+    #[cfg(target_os = "linux")]
+    Isolate(rerun::isolate::Arguments),
+    /// Find the largest batch size, or other argument, with which a program fits on a GPU
+    #[cfg(target_os = "linux")]
+    Fit(rerun::fit::Arguments),
     /// Report again on a run that was recorded, or compare two
     Report(report::Arguments),
     /// Explain a crash that already happened, from its error message, its log or a memory snapshot
@@ -59,6 +67,12 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
         Ok(arguments) => match arguments.command {
             #[cfg(target_os = "linux")]
             Command::Run(options) => run::main(options, &command_line, installation),
+            #[cfg(target_os = "linux")]
+            Command::Isolate(options) => {
+                rerun::status(rerun::isolate::main(options, &command_line, installation))
+            }
+            #[cfg(target_os = "linux")]
+            Command::Fit(options) => rerun::status(rerun::fit::main(options, &command_line, installation)),
             Command::Report(options) => status(report::main(options)),
             Command::Explain(options) => status(explain::main(options)),
             Command::Check(options) => check::run(&options),

@@ -8,6 +8,7 @@ mod memories;
 mod merge;
 mod model;
 mod peak;
+mod reruns;
 mod scene;
 mod snapshot;
 mod thresholds;
@@ -16,4 +17,5 @@ mod verdict;
 
 pub use crash::explain_crash;
 pub use model::*;
+pub use reruns::*;
 pub use verdict::diagnose;

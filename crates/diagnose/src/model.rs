@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use whyoom_evidence::{Bytes, Segment, Span, Step, TallStep};
 
+use crate::{Conclusion, Experiment, Figures, Fit, Losses};
+
 /// What whyoom concluded about a run. Sizes are bytes, and what is unknown is `null`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Report {
@@ -26,6 +28,12 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Worth knowing, but not a problem.
     pub notes: Vec<Note>,
+    /// With `--verify`: the patches that were proved, as one unified diff.
+    pub patch: Option<String>,
+    /// The runs of `whyoom isolate`, in order.
+    pub experiments: Vec<Experiment>,
+    pub conclusion: Option<Conclusion>,
+    pub fit: Option<Fit>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
@@ -246,6 +254,18 @@ pub struct Verification {
     pub result: Outcome,
     /// One sentence, with the figures.
     pub summary: String,
+    /// The steps over which the two runs were compared.
+    pub steps: Option<Step>,
+    pub before: Option<Figures>,
+    pub after: Option<Figures>,
+    pub losses: Option<Losses>,
+}
+
+impl Verification {
+    /// One without figures.
+    pub fn new(result: Outcome, summary: String) -> Self {
+        Verification { result, summary, steps: None, before: None, after: None, losses: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]

@@ -9,9 +9,10 @@ pub mod json;
 pub mod markdown;
 mod overview;
 mod redact;
+mod reruns;
 pub mod terminal;
 mod text;
 mod wording;
 
 pub use redact::redact;
-pub use text::printable;
+pub use text::{printable, printable_lines};

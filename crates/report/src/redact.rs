@@ -28,6 +28,7 @@ pub fn redact(report: &mut Report) {
             folders.insert(path.drain(..=last).collect::<String>());
         }
     };
+    report.patch = None;
     shorten(&mut report.program);
     locations(report).into_iter().for_each(|at| shorten(&mut at.file));
     for memory in &mut report.memories {
@@ -96,6 +97,9 @@ fn locations(report: &mut Report) -> Vec<&mut Location> {
 /// Every text into which diagnosis may have put a name.
 fn sentences(report: &mut Report) -> Vec<&mut String> {
     let mut all = vec![&mut report.summary];
+    all.extend(report.experiments.iter_mut().filter_map(|experiment| experiment.error.as_mut()));
+    all.extend(report.conclusion.iter_mut().map(|conclusion| &mut conclusion.summary));
+    all.extend(report.fit.iter_mut().map(|fit| &mut fit.summary));
     for memory in &mut report.memories {
         all.extend(memory.peak_modules.iter_mut().chain(&mut memory.card_parts).map(|part| &mut part.name));
         all.extend(memory.growth_parts.iter_mut().map(|part| &mut part.name));

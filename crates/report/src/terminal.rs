@@ -5,7 +5,7 @@ use whyoom_diagnose::{Finding, NoteKind, Report, Verdict};
 
 use crate::text::{pad, printable, width, wrap};
 use crate::wording::{self, Kind, Row};
-use crate::{excerpt, overview};
+use crate::{excerpt, overview, reruns};
 
 /// Findings after these get no source excerpt, so that the first stays on the screen.
 const MOST_EXCERPTS: usize = 2;
@@ -33,8 +33,18 @@ pub struct Look {
 
 pub fn render(report: &Report, look: Look) -> String {
     let mut page = Page::new(look);
-    page.answer(report);
-    page.context(report);
+    if !reruns::stands_alone(report) {
+        page.answer(report);
+        page.context(report);
+    }
+    for section in reruns::sections(report) {
+        page.heading(if section.is_good { GOOD } else { UNSURE }, section.title, &section.text);
+        page.gap();
+        page.rows(&section.rows);
+    }
+    if report.simulated {
+        page.heading(UNSURE, "simulated", wording::SIMULATED);
+    }
     page.finish()
 }
 
@@ -173,9 +183,6 @@ impl Page {
         for group in [notes, next] {
             group.into_iter().for_each(|note| self.rows(&wording::note(note)));
             self.gap();
-        }
-        if report.simulated {
-            self.heading(UNSURE, "simulated", wording::SIMULATED);
         }
     }
 

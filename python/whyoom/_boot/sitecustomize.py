@@ -52,6 +52,8 @@ class TorchWatcher:
             sys.stderr.write(f"whyoom: this process is not recorded, and goes on: {error}\n")
         if "WHYOOM_SIMULATE" in os.environ:
             __import__("whyoom._simulation")._simulation.after_torch_import()
+        if "WHYOOM_EXPERIMENT" in os.environ:
+            __import__("whyoom._experiments")._experiments.after_torch_import()
 
     def at_exit(self) -> None:
         if self.glue is not None:

@@ -81,6 +81,8 @@ pub struct Launch {
     pub job: Job,
     pub folder: PathBuf,
     pub limits: Limits,
+    /// Called with the program's process id while it runs, at least once a second.
+    pub observer: Option<Box<dyn FnMut(u32)>>,
 }
 
 impl Launch {
@@ -111,6 +113,6 @@ impl Launch {
             started,
             ..Job::default()
         };
-        Launch { command, job, folder: folder.to_owned(), limits }
+        Launch { command, job, folder: folder.to_owned(), limits, observer: None }
     }
 }

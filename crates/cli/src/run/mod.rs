@@ -4,7 +4,7 @@ mod cards;
 pub mod folder;
 pub mod launch;
 mod live;
-mod signals;
+pub mod signals;
 mod tree;
 pub mod watch;
 
@@ -17,6 +17,7 @@ use whyoom_evidence::{Ending, store};
 
 use crate::output::{OutputOptions, Stream, print_error};
 use crate::rehearsal::{Rehearsal, RehearsalOptions};
+use crate::rerun::verify::Verify;
 use crate::{Installation, NOT_STARTED};
 use launch::{Launch, Limits, Target};
 
@@ -42,13 +43,16 @@ pub struct Arguments {
     /// Stop the program after this long, such as 90s, 10m or 1h30m
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
+    /// Rerun the program with each fix, and report whether it works; none of your files changes
+    #[arg(long)]
+    verify: bool,
     #[command(flatten)]
     rehearsal: RehearsalOptions,
     #[command(flatten)]
     target: Target,
 }
 
-fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
     duration
@@ -61,19 +65,22 @@ pub fn main(arguments: Arguments, command_line: &[OsString], installation: &Inst
     let start = || {
         arguments.reports.check()?;
         let program = arguments.target.resolve(command_line, installation)?;
+        let verify = arguments.verify.then(|| Verify::new(&program, &arguments.rehearsal, installation));
+        let verify = verify.transpose()?;
         let folder = folder::create(arguments.output.as_deref())?;
         let limits = Limits { steps: arguments.steps, duration: arguments.duration };
-        let launch = Launch::new(&program, &folder, limits, installation);
-        let ending = if arguments.rehearsal.simulates() {
+        let mut launch = Launch::new(&program, &folder, limits, installation);
+        verify.iter().for_each(|verify| verify.prepare(&mut launch));
+        let ending = if arguments.rehearsal.simulates() || arguments.verify {
             Rehearsal::prepare(&arguments.rehearsal, installation, &folder)
                 .and_then(|rehearsal| watch::rehearse(launch, &rehearsal, true))
         } else {
             watch::watch(launch, true)
         };
         let ending = ending.inspect_err(|_| drop(std::fs::remove_dir_all(&folder)))?;
-        anyhow::Ok((folder, ending))
+        anyhow::Ok((folder, ending, verify))
     };
-    let (folder, ending) = match start() {
+    let (folder, ending, verify) = match start() {
         Ok(ended) => ended,
         Err(error) => {
             print_error(&error);
@@ -85,6 +92,9 @@ pub fn main(arguments: Arguments, command_line: &[OsString], installation: &Inst
     let report = || {
         let run = store::read(&folder)
             .map_err(|error| anyhow::anyhow!("the recording was lost, so there is no report: {error}"))?;
+        if let Some(verify) = verify {
+            return Ok(verify.report(run, &folder, &arguments.reports));
+        }
         let report = diagnose(&[run]);
         let _ = Stream::Stderr.print("\n");
         arguments.reports.deliver(&report, Stream::Stderr).unwrap_or_else(|error| print_error(&error));

@@ -4,6 +4,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, sigset_t};
@@ -11,6 +12,40 @@ use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
 const PASSED_ON: [c_int; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
 /// A scheduler signals a job's processes one by one; this is long enough for it to reach them all.
 const SPREAD: Duration = Duration::from_millis(40);
+
+/// The signals that ask whyoom itself to end, and the latest of them to have come.
+const INTERRUPTING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+static INTERRUPTION: AtomicI32 = AtomicI32::new(0);
+
+extern "C" fn note(signal: c_int) {
+    if INTERRUPTING.contains(&signal) {
+        INTERRUPTION.store(signal, Ordering::Relaxed);
+    }
+}
+
+/// From now on a signal that would end whyoom is only noted, so that it can tidy up first.
+pub fn defer_interruptions() {
+    for signal in INTERRUPTING {
+        // SAFETY: the handler only stores to an atomic. Programs start with handlers reset.
+        unsafe {
+            if libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
+}
+
+/// The signal that has asked whyoom to end, if one has. One that is ignored, as under `nohup`, has not.
+pub fn interruption() -> Option<c_int> {
+    let signal = Some(INTERRUPTION.load(Ordering::Relaxed)).filter(|&signal| signal != 0)?;
+    // SAFETY: with no new action this only reads the present one, into a valid structure.
+    let action = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action
+    };
+    (action.sa_sigaction != libc::SIG_IGN).then_some(signal)
+}
 
 /// Holds signals back from this process for as long as it lives.
 pub struct Signals {
@@ -87,6 +122,7 @@ impl Signals {
         if !PASSED_ON.contains(&signal) {
             return None;
         }
+        note(signal);
         std::thread::sleep(SPREAD);
         let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP;
         if !self.witness_got(signal).unwrap_or(from_terminal) {
@@ -104,7 +140,9 @@ impl Drop for Signals {
         // SAFETY: the sets are valid. What is still pending was meant for the program, and must not
         // cost the report.
         unsafe {
-            while libc::sigtimedwait(&self.waited, std::ptr::null_mut(), &now) > 0 {}
+            while let signal @ 1.. = libc::sigtimedwait(&self.waited, std::ptr::null_mut(), &now) {
+                note(signal);
+            }
             libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut());
         }
     }

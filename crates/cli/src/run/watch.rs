@@ -29,7 +29,7 @@ const CENSUS_PATIENCE: Duration = Duration::from_secs(10);
 /// Runs the program to its end, and completes its recording. With `announce`, findings are printed
 /// on the way. It fails only if the program could not be started.
 pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
-    let Launch { mut command, mut job, folder, limits } = launch;
+    let Launch { mut command, mut job, folder, limits, mut observer } = launch;
     let host = Limits::of_this_process();
     let kills_before = host.oom_kills();
     job.limit = host.limit();
@@ -52,6 +52,7 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
         if let Some(status) = child.try_wait().context("lost track of the program")? {
             break status;
         }
+        observer.iter_mut().for_each(|observe| observe(child.id()));
         let now = start.elapsed();
         if now >= next_sample {
             tree::sample(&mut job, child.id(), now.as_secs_f64());

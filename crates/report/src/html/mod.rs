@@ -42,6 +42,9 @@ pub fn render(report: &Report) -> String {
                     @if report.simulated { p.simulated { strong { "Simulated: " } (wording::SIMULATED) } }
                 }
                 main {
+                    @for each in crate::reruns::sections(report) {
+                        section { h2 { strong { (each.title) } " " (prose(&each.text)) } (rows(&each.rows)) }
+                    }
                     @for each in &report.findings { (finding(each)) }
                     @if let Some(oom) = wording::oom(report) {
                         section.finding { h2 { strong { "out of memory" } " " (prose(&oom)) } }

@@ -127,7 +127,7 @@ pub fn spike() -> Report {
             name: "PYTORCH_ALLOC_CONF".into(),
             value: "expandable_segments:True".into(),
         }],
-        verification: Some(Verification { result: Outcome::Fixed, summary: "the peak fell to 2 GiB".into() }),
+        verification: Some(Verification::new(Outcome::Fixed, "the peak fell to 2 GiB".into())),
         marks: vec![
             mark(at("model.py", 7), "\treturn self.层(x)", "allocated here", false),
             mark(at("train.py", 120), "    scores = model(held_out)", "the whole set at once", true),

@@ -1,0 +1,111 @@
+//! `whyoom fit`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use whyoom_diagnose::FitResult;
+use whyoom_prove::fit::{Error, fit, has_seen_enough};
+
+use super::{Condition, Reruns};
+use crate::Installation;
+use crate::output::{OutputOptions, Stream};
+use crate::rehearsal::RehearsalOptions;
+use crate::run::launch::{Limits, Program, Target};
+use crate::run::parse_duration;
+
+const PLACEHOLDER: &[u8] = b"{}";
+/// How long a run that fits may go on in the hope of reaching validation.
+const DEFAULT_DURATION: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "whyoom fit [OPTIONS] SCRIPT [ARGS, one of them holding {}]...",
+    after_help = "Example: whyoom fit --simulate-gpu 24GiB train.py --batch-size {}"
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    reports: OutputOptions,
+    /// The lowest value to try
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    min: u64,
+    /// The highest value to try
+    #[arg(long, value_name = "N")]
+    max: Option<u64>,
+    /// Run each value for N steps, rather than until it has validated
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Run each value for this long, rather than until it has validated or 2m have passed
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    rehearsal: RehearsalOptions,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn fill_in(word: &OsStr, value: u64) -> OsString {
+    let (mut filled, mut rest) = (Vec::new(), word.as_bytes());
+    while let Some(at) = rest.windows(PLACEHOLDER.len()).position(|window| window == PLACEHOLDER) {
+        filled.extend([&rest[..at], value.to_string().as_bytes()].concat());
+        rest = &rest[at + PLACEHOLDER.len()..];
+    }
+    OsString::from_vec([&filled, rest].concat())
+}
+
+/// Returns whether a value fits.
+pub fn main(
+    arguments: Arguments,
+    command_line: &[OsString],
+    installation: &Installation,
+) -> anyhow::Result<bool> {
+    arguments.reports.check()?;
+    let program = arguments.target.resolve(command_line, installation)?;
+    ensure!(
+        program.words.iter().any(|word| fill_in(word, 0) != *word),
+        "no argument holds {{}}; put it where the value goes, as in: whyoom fit train.py --batch-size {{}}"
+    );
+    let range = arguments.min..=arguments.max.unwrap_or(u64::MAX);
+    ensure!(!range.is_empty(), "--max is below --min, so there is nothing to try; raise it");
+    let is_limited = arguments.steps.is_some() || arguments.duration.is_some();
+    let duration = if is_limited { arguments.duration } else { Some(DEFAULT_DURATION) };
+
+    let mut reruns = Reruns::new(&program, &arguments.rehearsal, installation)?;
+    let found = fit(range, |value| {
+        let words = program.words.iter().map(|word| fill_in(word, value)).collect();
+        let condition = Condition {
+            purpose: format!("with {value}"),
+            limits: Limits { steps: arguments.steps, duration },
+            enough: (!is_limited).then_some(has_seen_enough),
+            ..Condition::default()
+        };
+        reruns.run(&Program { words, ..program.clone() }, condition)
+    });
+    let report = found.map_err(|error| match error {
+        Error::Rerun(error) => error,
+        Error::NoCard if arguments.rehearsal.simulates() => {
+            anyhow!("the program put no tensor on the GPU; have it use the device \"cuda\"")
+        }
+        Error::NoCard => anyhow!(
+            "the program put no tensor on a GPU; if this machine has none, add --simulate-gpu 24GiB or a card's name"
+        ),
+    })?;
+    if report.fit.as_ref().is_some_and(|fit| fit.result == FitResult::Crashed) {
+        reruns.show_last_words();
+    }
+    Stream::Stderr.print("\n")?;
+    arguments.reports.deliver(&report, Stream::Stdout)?;
+    Ok(report.fit.is_some_and(|fit| fit.value.is_some()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_value_goes_wherever_the_braces_are() {
+        let filled = ["{}", "--sizes={},{}", "{a}", "{{}}"].map(|word| fill_in(word.as_ref(), 32));
+        assert_eq!(filled, ["32", "--sizes=32,32", "{a}", "{32}"]);
+    }
+}

@@ -1,0 +1,70 @@
+//! `whyoom isolate`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use whyoom_diagnose::{Place, Variant};
+use whyoom_prove::isolate::{isolate, settings};
+use whyoom_prove::verify::Change;
+
+use super::{Condition, Reruns, experiment, patience};
+use crate::Installation;
+use crate::output::{OutputOptions, Stream};
+use crate::rehearsal::RehearsalOptions;
+use crate::run::launch::{Limits, Target};
+use crate::run::parse_duration;
+
+/// Up to nine runs take about as long as the first.
+const DEFAULT_DURATION: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+#[command(override_usage = "whyoom isolate [OPTIONS] SCRIPT [ARGS]...")]
+pub struct Arguments {
+    #[command(flatten)]
+    reports: OutputOptions,
+    /// Run each experiment for N steps
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Run each experiment for as many steps as the program takes in this time [default: 1m]
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    rehearsal: RehearsalOptions,
+    #[command(flatten)]
+    target: Target,
+}
+
+/// Returns whether the growth was placed, or there is none.
+pub fn main(
+    arguments: Arguments,
+    command_line: &[OsString],
+    installation: &Installation,
+) -> anyhow::Result<bool> {
+    arguments.reports.check()?;
+    let program = arguments.target.resolve(command_line, installation)?;
+    let mut reruns = Reruns::new(&program, &arguments.rehearsal, installation)?;
+    let duration = arguments.duration.or(arguments.steps.is_none().then_some(DEFAULT_DURATION));
+    let mut run = |variant: Variant, limits: Limits| {
+        let condition = Condition {
+            purpose: variant.description().into(),
+            change: Change { settings: settings(variant), ..Change::default() },
+            experiment: experiment::of(variant, limits.steps.unwrap_or(0)),
+            limits,
+            enough: None,
+        };
+        let trial = reruns.run(&program, condition)?;
+        if trial.failed() && variant == Variant::Unchanged {
+            reruns.show_last_words();
+        }
+        anyhow::Ok(trial)
+    };
+
+    let unchanged = run(Variant::Unchanged, Limits { steps: arguments.steps, duration })?;
+    let (mut report, duration) = (unchanged.report.clone(), Some(patience(unchanged.run.job.seconds)));
+    let finished = isolate(&unchanged, &mut report, |variant, steps| {
+        run(variant, Limits { steps: Some(steps), duration })
+    });
+    Stream::Stderr.print("\n")?;
+    arguments.reports.deliver(&report, Stream::Stdout)?;
+    finished.map(|()| report.conclusion.is_some_and(|conclusion| conclusion.place != Place::Unknown))
+}

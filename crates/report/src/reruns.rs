@@ -1,0 +1,91 @@
+//! The tables and conclusions of `whyoom isolate` and `whyoom fit`.
+
+use whyoom_diagnose::{
+    Attempt, AttemptResult, Conclusion, Effect, Experiment, Fit, FitResult, Place, Report,
+};
+use whyoom_evidence::units::{number, size};
+
+use crate::text::{pad, width};
+use crate::wording::Row;
+
+pub struct Section {
+    pub title: &'static str,
+    pub text: String,
+    pub is_good: bool,
+    pub rows: Vec<Row>,
+}
+
+/// Whether the report on the run itself would add nothing to what `fit` says.
+pub fn stands_alone(report: &Report) -> bool {
+    report.fit.as_ref().is_some_and(|fit| fit.value.is_some() || fit.result == FitResult::Crashed)
+        && report.findings.is_empty()
+}
+
+pub fn sections(report: &Report) -> Vec<Section> {
+    let isolated =
+        (!report.experiments.is_empty()).then(|| isolation(&report.experiments, report.conclusion.as_ref()));
+    isolated.into_iter().chain(report.fit.as_ref().map(fit)).collect()
+}
+
+fn isolation(experiments: &[Experiment], conclusion: Option<&Conclusion>) -> Section {
+    let line = |experiment: &Experiment| {
+        let result = match experiment.result {
+            Effect::Grows => "grows",
+            Effect::Slower => "slower",
+            Effect::Flat => "flat",
+            Effect::Broke => "broke the program",
+            Effect::Inconclusive => "inconclusive",
+        };
+        let growth = experiment.bytes_per_step.map(|bytes| if bytes == 0 { "0".into() } else { size(bytes) });
+        [
+            experiment.name.description().into(),
+            number(experiment.steps),
+            growth.unwrap_or_default(),
+            result.into(),
+        ]
+    };
+    let growth = format!("{} per step", conclusion.map_or("growth", |conclusion| &conclusion.memory));
+    let mut rows = table(["experiment", "steps", &growth, ""], experiments.iter().map(line));
+    rows.extend(experiments.iter().filter_map(|experiment| {
+        let error = experiment.error.as_ref()?;
+        Some(Row::prose("failed", format!("{}: it {error}", experiment.name.description())))
+    }));
+    Section {
+        title: "isolate",
+        text: conclusion.map_or("stopped before its conclusion".into(), |it| it.summary.clone()),
+        is_good: conclusion.is_some_and(|conclusion| conclusion.place != Place::Unknown),
+        rows,
+    }
+}
+
+fn fit(fit: &Fit) -> Section {
+    let mut attempts: Vec<&Attempt> = fit.attempts.iter().collect();
+    attempts.sort_by_key(|attempt| attempt.value);
+    let line = |attempt: &Attempt| {
+        let (at_least, result) = match attempt.result {
+            AttemptResult::Fits if fit.value == Some(attempt.value) => ("", "fits: the largest"),
+            AttemptResult::Fits => ("", "fits"),
+            AttemptResult::Oom => ("≥ ", "out of memory"),
+            AttemptResult::Leaks => ("", "leaks"),
+            AttemptResult::Crashed => ("", "crashed"),
+        };
+        let peak = attempt.peak.map(|bytes| format!("{at_least}{}", size(bytes)));
+        [attempt.value.to_string(), number(attempt.steps), peak.unwrap_or_default(), result.into()]
+    };
+    let rows = table(["value", "steps", "peak", ""], attempts.into_iter().map(line));
+    Section { title: "fit", text: fit.summary.clone(), is_good: fit.value.is_some(), rows }
+}
+
+/// Four columns, of which the middle two are figures.
+fn table(head: [&str; 4], body: impl Iterator<Item = [String; 4]>) -> Vec<Row> {
+    let lines: Vec<[String; 4]> = [head.map(String::from)].into_iter().chain(body).collect();
+    let [name, steps, bytes] =
+        [0, 1, 2].map(|column| lines.iter().map(|line| width(&line[column])).max().unwrap_or(0));
+    let row = |line: &[String; 4]| {
+        Row::code(
+            "",
+            format!("{}   {:>steps$}   {:>bytes$}   {}", pad(&line[0], name), line[1], line[2], line[3]),
+        )
+    };
+    lines.iter().map(row).collect()
+}
