@@ -6,6 +6,8 @@ mod explain;
 pub mod output;
 #[cfg(target_os = "linux")]
 pub mod rehearsal;
+#[cfg(target_os = "linux")]
+mod rehearse;
 mod report;
 #[cfg(target_os = "linux")]
 mod rerun;
@@ -54,6 +56,9 @@ enum Command {
     Explain(explain::Arguments),
     /// Find memory mistakes in source code, without running it
     Check(check::Options),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Rehearse(rehearse::Arguments),
     /// Print the script that completes whyoom's arguments in a shell
     Completions { shell: clap_complete::Shell },
     #[cfg(not(target_os = "linux"))]
@@ -75,6 +80,8 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
             Command::Fit(options) => rerun::status(rerun::fit::main(options, &command_line, installation)),
             Command::Report(options) => status(report::main(options)),
             Command::Explain(options) => status(explain::main(options)),
+            #[cfg(target_os = "linux")]
+            Command::Rehearse(options) => rehearse::main(options, &command_line, installation),
             Command::Check(options) => check::run(&options),
             Command::Completions { shell } => status(completions(shell)),
             #[cfg(not(target_os = "linux"))]

@@ -42,6 +42,8 @@ pub struct Job {
     /// How many of the job's processes the kernel's OOM killer ended, where that can be known.
     pub oom_kills: Option<u64>,
     pub cards: Vec<CardSample>,
+    /// The most steady growth that the user will accept, where they have said, as a test does.
+    pub tolerance: Option<Bytes>,
     /// Evidence that is missing and why, in words for the user.
     pub gaps: Vec<String>,
 }

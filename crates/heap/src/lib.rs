@@ -5,12 +5,14 @@
 //! Only the branches that hold something are then named, and merged with their indices erased.
 
 mod merge;
+mod referrers;
 #[cfg(test)]
 mod tests;
 mod unreached;
 mod visited;
 mod walk;
 
+pub use referrers::referrers;
 use whyoom_evidence::{Bytes, Held, HolderPath, Holding, Link, Root, Shape};
 
 /// The address of an object, a multiple of 8.

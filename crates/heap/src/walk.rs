@@ -167,14 +167,20 @@ impl Walk {
     }
 
     /// The path to one node.
-    pub fn path(&self, heap: &mut impl Heap, mut index: u32) -> HolderPath {
+    pub fn path(&self, heap: &mut impl Heap, index: u32) -> HolderPath {
+        let (root, chain) = self.chain(index);
+        HolderPath { root, links: links_along(heap, &chain) }
+    }
+
+    /// A node's root, and the objects from there to the node.
+    pub fn chain(&self, mut index: u32) -> (Root, Vec<Object>) {
         let mut chain = Vec::new();
         while index & ROOT == 0 {
             chain.push(self.nodes[index as usize].object);
             index = self.nodes[index as usize].parent;
         }
         chain.reverse();
-        HolderPath { root: self.roots[(index & !ROOT) as usize].clone(), links: links_along(heap, &chain) }
+        (self.roots[(index & !ROOT) as usize].clone(), chain)
     }
 }
 

@@ -8,6 +8,8 @@ use pyo3::prelude::*;
 static ALLOCATOR: whyoom_recorder::Allocator = whyoom_recorder::Allocator;
 
 #[cfg(target_os = "linux")]
+mod api;
+#[cfg(target_os = "linux")]
 mod recording;
 
 #[pymodule]
@@ -17,6 +19,9 @@ mod _native {
 
     use pyo3::prelude::*;
 
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use super::api::{Outcome, Session, attach, mark_step, parse_size};
     #[cfg(target_os = "linux")]
     #[pymodule_export]
     use super::recording::{finish, note_exception, start};

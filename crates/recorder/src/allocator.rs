@@ -18,7 +18,8 @@ fn private() -> bool {
     static CHOICE: AtomicU8 = AtomicU8::new(0);
     if CHOICE.load(Ordering::Relaxed) == 0 {
         // SAFETY: the name is a C string, and the result is only compared with null.
-        let watched = unsafe { !libc::getenv(crate::settings::RECORDING.as_ptr()).is_null() };
+        let is_set = |name: &std::ffi::CStr| unsafe { !libc::getenv(name.as_ptr()).is_null() };
+        let watched = is_set(crate::settings::RECORDING) || is_set(crate::settings::WATCHING);
         let _ = CHOICE.compare_exchange(0, 1 + u8::from(watched), Ordering::Relaxed, Ordering::Relaxed);
     }
     CHOICE.load(Ordering::Relaxed) == 2

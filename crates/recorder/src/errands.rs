@@ -57,7 +57,7 @@ impl Chores {
             spawn(native::watch_malloc);
         }
         match self.census {
-            Some(order) => take_census(order),
+            Some(order) => take_census_at(0, order),
             None if self.checkpoint && !WRITING.load(Ordering::Relaxed) => drop(spawn(write_checkpoint)),
             None => {}
         }
@@ -103,7 +103,8 @@ impl Drop for Counted {
     }
 }
 
-pub fn take_census(order: Order) {
+/// Takes a census for the recorder at `depth` in the chain.
+pub fn take_census_at(depth: usize, order: Order) {
     let (running, needing_gil) = (Counted::new(&CENSUSES), Counted::new(&NEEDING_GIL));
     // Checked after counting, since closing waits for the count: a thread that asks for the GIL of
     // a finalised interpreter is killed.
@@ -113,12 +114,12 @@ pub fn take_census(order: Order) {
     let (begun, wait) = mpsc::channel::<()>();
     let thread = api::PyGILState_GetThisThreadState();
     let started = spawn(move || {
-        let child = census::begin(order, thread, || drop(begun));
+        let child = census::begin(depth, order, thread, || drop(begun));
         drop(needing_gil);
         // The census names stacks, which the checkpoint must have.
         write_checkpoint();
         if let Err(gap) = child.and_then(census::Child::wait) {
-            RECORDER.lock().iter_mut().for_each(|recorder| recorder.add_gap(gap.clone()));
+            RECORDER.lock().iter_mut().flat_map(|r| r.at_depth(depth)).for_each(|r| r.add_gap(gap.clone()));
         }
         drop(running);
     });
@@ -176,6 +177,7 @@ fn write(last: bool) {
         let (process, sources) = (recorder.snapshot(), std::mem::take(&mut recorder.stacks.unsaved));
         let (folder, key, eventful) =
             (recorder.settings.folder.clone(), recorder.key.clone(), recorder.censuses > 0);
+        let of_block = recorder.settings.block.is_some();
         drop(guard);
 
         let files = || std::fs::read_dir(&folder).map_or(0, |files| files.count());
@@ -186,6 +188,10 @@ fn write(last: bool) {
         if let Err(error) = sources.and_then(|()| store::write_process(&folder, &key, process)) {
             RECORDING.store(false, Ordering::SeqCst);
             RECORDER.lock().iter_mut().for_each(|recorder| recorder.process.finished = true);
+            // A worker can outlive the block that it was forked in, and that block's folder.
+            if of_block && !folder.exists() {
+                return;
+            }
             let message = format!(
                 "whyoom: recording has stopped, and the program goes on: cannot write to {}: {error}\n",
                 folder.display()

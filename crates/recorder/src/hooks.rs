@@ -6,13 +6,15 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use whyoom_evidence::{Bytes, Device, OutOfMemory};
 
+use crate::blocks::each;
 use crate::got::{self, Library, Patch};
 use crate::lock::Lock;
 use crate::python::{Obj, Type, api};
-use crate::recorder::with;
 
 /// Every slot that has been changed.
 pub static PATCHES: Lock<Vec<Patch>> = Lock::new(Vec::new());
+/// One bit for each card whose size has been asked.
+pub static MEASURED: AtomicU64 = AtomicU64::new(0);
 
 /// The function that a hook stands in for.
 pub struct Original {
@@ -134,7 +136,7 @@ unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> usize {
     struct Failure(Bytes);
     impl Drop for Failure {
         fn drop(&mut self) {
-            with(|recorder| {
+            each(|recorder| {
                 recorder.out_of_memory(OutOfMemory { requested: self.0, ..OutOfMemory::default() })
             })
             .run();
@@ -145,14 +147,14 @@ unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> usize {
     let address = unsafe { ALLOC_CPU.get::<unsafe extern "C-unwind" fn(usize) -> usize>()(size) };
     std::mem::forget(failure);
     if address != 0 {
-        with(|recorder| recorder.allocate(Device::Cpu, address, size as Bytes, false)).run();
+        each(|recorder| recorder.allocate(Device::Cpu, address, size as Bytes, false)).run();
     }
     address
 }
 
 unsafe extern "C-unwind" fn free_cpu(address: usize) {
     // Before the block is given back, when another thread could be handed the same address.
-    with(|recorder| recorder.free(Device::Cpu, address));
+    each(|recorder| recorder.free(Device::Cpu, address));
     // SAFETY: the original, with its own arguments.
     unsafe { FREE_CPU.get::<unsafe extern "C-unwind" fn(usize)>()(address) }
 }
@@ -175,8 +177,6 @@ unsafe extern "C-unwind" fn report(
     on: TorchDevice,
 ) {
     type Report = unsafe extern "C-unwind" fn(usize, i64, usize, usize, TorchDevice);
-    /// One bit for each card whose size has been asked.
-    static MEASURED: AtomicU64 = AtomicU64::new(0);
     // SAFETY: the original, with its own arguments.
     unsafe { REPORT.get::<Report>()(address, change, allocated, reserved, on) };
     let Some(device) = on.device() else { return };
@@ -186,9 +186,9 @@ unsafe extern "C-unwind" fn report(
     if is_card && change > 0 && MEASURED.load(Ordering::Relaxed) & bit == 0 {
         MEASURED.fetch_or(bit, Ordering::Relaxed);
         let capacity = card_memory().map(|(_, total)| total);
-        with(|recorder| recorder.ledger(device).memory.capacity = capacity);
+        each(|recorder| recorder.ledger(device).memory.capacity = capacity);
     }
-    let chores = with(|recorder| {
+    let chores = each(|recorder| {
         let chores = if change > 0 {
             recorder.allocate(device, address, size, !is_card)
         } else {
@@ -217,7 +217,7 @@ unsafe extern "C-unwind" fn report_failure(
     let (free, capacity) = card_memory().unzip();
     let (requested, reserved) = (requested.unsigned_abs(), Some(reserved as Bytes));
     let failure = OutOfMemory { device, requested, capacity, free, reserved, ..OutOfMemory::default() };
-    with(|recorder| recorder.out_of_memory(failure)).run();
+    each(|recorder| recorder.out_of_memory(failure.clone())).run();
 }
 
 unsafe extern "C-unwind" fn cuda_malloc(address: *mut usize, size: usize) -> c_int {
@@ -226,14 +226,14 @@ unsafe extern "C-unwind" fn cuda_malloc(address: *mut usize, size: usize) -> c_i
         let status =
             CUDA_MALLOC.get::<unsafe extern "C-unwind" fn(*mut usize, usize) -> c_int>()(address, size);
         if status == 0 {
-            with(|recorder| recorder.segments.map(*address, size as Bytes));
+            each(|recorder| recorder.segments.map(*address, size as Bytes));
         }
         status
     }
 }
 
 unsafe extern "C-unwind" fn cuda_free(address: usize) -> c_int {
-    with(|recorder| recorder.segments.unmap(address));
+    each(|recorder| recorder.segments.unmap(address));
     // SAFETY: the original, with its own arguments.
     unsafe { CUDA_FREE.get::<unsafe extern "C-unwind" fn(usize) -> c_int>()(address) }
 }
@@ -245,7 +245,7 @@ unsafe extern "C" fn exit(status: c_int) -> ! {
 }
 
 unsafe extern "C" fn code_dealloc(code: Obj) {
-    with(|recorder| recorder.stacks.forget(code));
+    each(|recorder| recorder.stacks.forget(code));
     // SAFETY: the original, with its own arguments.
     unsafe { CODE_DEALLOC.get::<unsafe extern "C" fn(Obj)>()(code) }
 }

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+pub mod blocks;
 mod census;
 mod errands;
 mod got;
@@ -59,19 +60,21 @@ pub fn start(settings: Settings) -> bool {
 pub fn attach() {
     if recorder::with(|recorder| !std::mem::replace(&mut recorder.attached, true)) {
         let gaps = hooks::install();
-        recorder::with(|recorder| recorder.process.gaps.extend(gaps));
+        blocks::each(|recorder| recorder.process.gaps.extend(gaps.clone()));
         errands::write_checkpoint();
     }
 }
 
 /// Gives the text of code that has no file, such as a notebook's cell.
 pub fn add_source(file: String, text: String) {
-    recorder::with(|recorder| recorder.stacks.add_source(file, text));
+    blocks::each(|recorder| recorder.stacks.add_source(file.clone(), text.clone()));
 }
 
-/// Notes the exception that is ending the program, with its traceback as file, line and function.
+/// Notes the exception that is ending the program or the innermost block, with its traceback as file,
+/// line and function.
 pub fn note_exception(type_name: String, message: String, traceback: Vec<(String, u32, String)>) {
-    recorder::with(|recorder| {
+    recorder::with(|outermost| {
+        let recorder = outermost.innermost();
         let frame = |(file, line, function): (String, u32, String)| Frame {
             user: recorder.settings.is_users(&file),
             file,
@@ -81,12 +84,6 @@ pub fn note_exception(type_name: String, message: String, traceback: Vec<(String
         let traceback = traceback.into_iter().map(frame).collect();
         recorder.process.exception = Some(Exception { type_name, message, traceback });
     });
-}
-
-/// Takes a census now, and waits for it. Must be called without the GIL.
-pub fn take_census() {
-    errands::take_census(schedule::Schedule::REQUEST);
-    errands::wait_for_censuses(true);
 }
 
 /// Ends the recording. Censuses under way finish by themselves. Must be called without the GIL.

@@ -63,6 +63,8 @@ pub struct Recorder {
     pub censuses: u32,
     /// Whether torch has been imported.
     pub attached: bool,
+    /// The recorder of a block within this recording.
+    pub inner: Option<Box<Recorder>>,
     last_backward: StackId,
     host: HostSampler,
     schedule: Schedule,
@@ -100,6 +102,7 @@ impl Recorder {
             allocations: 0,
             censuses: 0,
             attached: false,
+            inner: None,
             last_backward: StackId(0),
             host: HostSampler::default(),
             schedule: Schedule::default(),
@@ -218,6 +221,13 @@ impl Recorder {
         chores
     }
 
+    pub fn mark_step(&mut self) -> Chores {
+        let (mut chores, place) = (Chores::default(), self.read_place().unwrap_or_default());
+        let change = self.steps.mark(&place);
+        self.on_change(change, &mut chores);
+        chores
+    }
+
     fn note_layouts(&mut self) {
         for ledger in &mut self.ledgers {
             ledger.memory.segments = self.segments.layout(ledger);
@@ -257,10 +267,13 @@ impl Recorder {
         self.level.blocks = self.ledgers.iter().map(|ledger| ledger.blocks.len() as u64).sum();
         let kind = self.steps.current_kind().unwrap_or_default();
         chores.census = self.schedule.at_end_of_step(step, kind, self.level, worker, running);
+        chores.census = chores.census.or_else(|| self.closer_look(step));
         chores.checkpoint = self.checkpoint_is_due(elapsed);
         chores.count_epoch = self.steps.epoch_counter().is_some();
 
-        let counts = kind != PhaseKind::Plain || self.first_step.elapsed() > PLAIN_PATIENCE;
+        let counts = kind != PhaseKind::Plain
+            || self.steps.marked.is_some()
+            || self.first_step.elapsed() > PLAIN_PATIENCE;
         let enough = self.settings.steps.is_some_and(|steps| step >= steps && counts);
         if !worker && (enough || self.settings.until.is_some_and(|until| now() >= until)) {
             (self.process.stopped, self.process.steps, chores.stop) = (true, step, true);

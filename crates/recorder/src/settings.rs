@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 /// The recording's folder.
 pub const RECORDING: &CStr = c"WHYOOM_RECORDING";
+/// Set by the Python API while it loads the extension.
+pub const WATCHING: &CStr = c"WHYOOM_WATCHING";
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -15,6 +17,8 @@ pub struct Settings {
     pub until: Option<f64>,
     /// Files under these folders are not the user's own.
     pub library_folders: Vec<String>,
+    /// Set if the program itself asked for the recording, of one block.
+    pub block: Option<crate::blocks::Block>,
 }
 
 impl Settings {
@@ -24,6 +28,7 @@ impl Settings {
             steps: variable("WHYOOM_STEPS"),
             until: variable("WHYOOM_UNTIL"),
             library_folders,
+            block: None,
         })
     }
 

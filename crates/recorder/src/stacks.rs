@@ -4,7 +4,7 @@
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use whyoom_evidence::{Activity, Frame as Line, StackId, Stacks};
 use whyoom_source::loops::{Loop as LoopRange, loops};
 
@@ -24,6 +24,9 @@ pub struct StackTable {
     pub stacks: Stacks,
     /// The user's files that have been read, and not yet put into the recording.
     pub unsaved: Vec<(String, String)>,
+    /// Set while a block's own stack is read. The loops of that stack are outside it, and not its steps.
+    pub entering: bool,
+    outside: FxHashSet<StackId>,
     /// The index that `torch.multiprocessing.spawn` gave this process.
     pub spawned_rank: Option<u32>,
     places: FxHashMap<u64, Rc<Place>>,
@@ -127,6 +130,7 @@ impl StackTable {
             }
             if !opaque {
                 let around = place.innermost;
+                around.filter(|_| line.user).into_iter().for_each(|id| steps.note_call_of_user(id));
                 self.enter_loops(&mut place, &line, &code, address, layout, steps);
                 place.levels.push(Level {
                     code: address.0,
@@ -137,6 +141,7 @@ impl StackTable {
                 });
             } else {
                 let in_loop = |range: &LoopRange| (range.first_line..=range.last_line).contains(&line.line);
+                place.saves_generator |= line.function == "get_rng_state";
                 place.in_inner_loop |= line.function == "__getitem__"
                     || line.file.ends_with("sampler.py")
                     || (line.user && self.loops_of(&line).iter().any(in_loop));
@@ -161,8 +166,10 @@ impl StackTable {
         let is_thread = line.function == "_bootstrap" && line.file.ends_with("threading.py");
         if is_thread || (line.file == "<stdin>" && !code.has_locals) {
             let stack = self.extend(place.stack, &Line { line: code.first_line, ..line.clone() });
-            place.innermost =
-                Some(steps.add_loop(LoopInfo { stack, user: line.user, ..LoopInfo::default() }));
+            if !self.is_outside(stack) {
+                place.innermost =
+                    Some(steps.add_loop(LoopInfo { stack, user: line.user, ..LoopInfo::default() }));
+            }
             return;
         }
         let own_frame = code.function.ends_with("comp>") || code.function == "<genexpr>";
@@ -181,6 +188,9 @@ impl StackTable {
             };
             if ours {
                 let stack = self.extend(place.stack, &Line { line: range.first_line, ..line.clone() });
+                if self.is_outside(stack) {
+                    continue;
+                }
                 let id: LoopId = steps.add_loop(LoopInfo {
                     stack,
                     parent: place.innermost,
@@ -194,12 +204,19 @@ impl StackTable {
         }
     }
 
+    fn is_outside(&mut self, cycle: StackId) -> bool {
+        self.outside.extend(self.entering.then_some(cycle));
+        self.outside.contains(&cycle)
+    }
+
     fn loops_of(&mut self, line: &Line) -> Rc<Vec<LoopRange>> {
         if let Some(known) = self.loops.get(&line.file) {
             return known.clone();
         }
-        // Imports and torch's own helpers never hold the program's main loop.
-        let wanted = line.user || !(line.file.contains("/torch/") || line.file.starts_with('<'));
+        // Imports, torch's own helpers and test runners never hold the program's main loop.
+        const LOOPLESS: [&str; 3] = ["/torch/", "/_pytest/", "/pluggy/"];
+        let wanted = line.user
+            || !(LOOPLESS.iter().any(|part| line.file.contains(part)) || line.file.starts_with('<'));
         let text = wanted.then(|| read_source(&line.file)).flatten();
         let found = Rc::new(text.as_deref().map(loops).unwrap_or_default());
         self.unsaved.extend(text.filter(|_| line.user).map(|text| (line.file.clone(), text)));

@@ -5,6 +5,7 @@
 pub mod compare;
 pub mod excerpt;
 pub mod html;
+pub mod inline;
 pub mod json;
 pub mod markdown;
 mod overview;

@@ -48,6 +48,14 @@ pub fn render(report: &Report, look: Look) -> String {
     page.finish()
 }
 
+/// The findings and figures without a verdict, for a caller that has its own.
+pub fn details(report: &Report, look: Look) -> String {
+    let mut page = Page::new(look);
+    report.findings.iter().for_each(|finding| page.finding(finding, true));
+    page.context(report);
+    page.finish()
+}
+
 /// One finding alone, for printing while the program runs.
 pub fn finding(finding: &Finding, look: Look) -> String {
     let mut page = Page::new(look);

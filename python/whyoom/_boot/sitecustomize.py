@@ -72,7 +72,7 @@ def load_glue() -> "ModuleType":
     return import_module("whyoom._recorder")
 
 
-if "WHYOOM_RECORDING" in os.environ:
+if "WHYOOM_RECORDING" in os.environ or "WHYOOM_SIMULATE" in os.environ:
     sys.meta_path.insert(0, TorchWatcher())  # type: ignore[arg-type, unused-ignore]
 
 # Under nested runs the folder is on the path more than once.

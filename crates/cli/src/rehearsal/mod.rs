@@ -98,6 +98,11 @@ impl Rehearsal {
             .with_context(|| format!("cannot patch a copy of {}", path.display()))
     }
 
+    /// Writes for real what the program wrote to `path`, if anything.
+    pub fn keep_file(&self, path: &Path) -> Result<()> {
+        self.scratch.keep_file(path).with_context(|| format!("cannot write {}", path.display()))
+    }
+
     /// Puts `command`, and everything that it starts, in the rehearsal.
     pub fn apply(&self, command: &mut Command) {
         let libraries = self.scratch.libraries();

@@ -132,6 +132,18 @@ impl Scratch {
         Ok(())
     }
 
+    pub fn keep_file(&self, path: &Path) -> io::Result<()> {
+        // Its folders may exist only in the rehearsal.
+        let path = std::path::absolute(path)?;
+        let resolve = |above: &Path| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?));
+        let real: PathBuf = path.ancestors().find_map(resolve).unwrap_or_default().components().collect();
+        if self.written(&real).is_file() {
+            fs::create_dir_all(real.parent().unwrap_or(&real))?;
+            fs::copy(self.written(&real), &real)?;
+        }
+        Ok(())
+    }
+
     fn write(&self, path: &Path, contents: &[u8]) -> io::Result<PathBuf> {
         let copy = self.written(&path.canonicalize()?);
         fs::create_dir_all(copy.parent().unwrap_or(&copy))?;

@@ -71,7 +71,12 @@ pub fn caveat(scene: &Scene, finding: &mut Finding, passes: u32) {
 
 /// Files growth as a finding, or as a note if it is still small.
 pub fn file(scene: &Scene, finding: Finding, urgent: bool, results: &mut Results) {
-    if urgent || scene.process.worker || finding.bytes >= Some(GROWTH) {
+    // Resident memory wanders, so a low tolerance is for tensors and for growth that has a holder.
+    let tolerance = scene.run.job.tolerance.filter(|_| finding.memory != "host" || finding.holder.is_some());
+    if urgent
+        || scene.process.worker
+        || finding.bytes >= Some(tolerance.unwrap_or(GROWTH.max(scene.run.job.tolerance.unwrap_or(0))))
+    {
         results.findings.push(finding);
     } else {
         results.notes.push(slow_growth(&finding));

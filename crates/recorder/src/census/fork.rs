@@ -31,23 +31,31 @@ pub struct Child {
 }
 
 /// Forks a child that takes the census. `on_forked` is called as soon as the program may go on.
-pub fn begin(order: Order, thread: api::ThreadState, on_forked: impl FnOnce()) -> Result<Child, String> {
+pub fn begin(
+    depth: usize,
+    order: Order,
+    thread: api::ThreadState,
+    on_forked: impl FnOnce(),
+) -> Result<Child, String> {
     let (headroom, resident) =
         (Limits::of_this_process().headroom(), whyoom_system::resident().unwrap_or_default());
     // With the GIL, no other thread is in the middle of changing an object.
     // SAFETY: the interpreter is not finalised until this thread has been counted out.
     let gil = unsafe { api::PyGILState_Ensure() };
-    let forked = RECORDER.lock().as_mut().ok_or_else(String::new).and_then(|recorder| {
-        let large = large_tensors(recorder);
-        let kept = resident.anonymous.saturating_sub(large.iter().map(|pages| pages.len() as Bytes).sum());
-        match headroom.filter(|&room| room < LEAST_ROOM + kept / ROOM_SHARE) {
-            Some(_) => Err(format!(
-                "a census was skipped, with under {} of memory to spare",
-                size((LEAST_ROOM + kept / ROOM_SHARE).next_power_of_two())
-            )),
-            None => fork(recorder, order, thread, &large),
-        }
-    });
+    let forked = RECORDER.lock().as_mut().and_then(|r| r.at_depth(depth)).ok_or_else(String::new).and_then(
+        |recorder| {
+            let large = large_tensors(recorder);
+            let kept =
+                resident.anonymous.saturating_sub(large.iter().map(|pages| pages.len() as Bytes).sum());
+            match headroom.filter(|&room| room < LEAST_ROOM + kept / ROOM_SHARE) {
+                Some(_) => Err(format!(
+                    "a census was skipped, with under {} of memory to spare",
+                    size((LEAST_ROOM + kept / ROOM_SHARE).next_power_of_two())
+                )),
+                None => fork(recorder, order, thread, &large),
+            }
+        },
+    );
     // SAFETY: it matches the call above.
     unsafe { api::PyGILState_Release(gil) };
     on_forked();

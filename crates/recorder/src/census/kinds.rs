@@ -23,6 +23,8 @@ pub enum Kind {
     Storage,
     /// A node of an autograd graph; a custom Function's `ctx` is one.
     GraphNode,
+    /// What autograd saves a tensor in; activation checkpointing keeps its inputs in these.
+    SavedTensor,
     Array,
     /// The pixels of one of Pillow's images.
     Image,
@@ -53,6 +55,7 @@ impl Kind {
                 "BaseException" => Kind::Exception,
                 "torch._C.TensorBase" | "torch._C._TensorBase" => Kind::Tensor,
                 "torch._C.StorageBase" => Kind::Storage,
+                "torch._C._autograd.SavedTensor" => Kind::SavedTensor,
                 "numpy.ndarray" => Kind::Array,
                 "ImagingCore" => Kind::Image,
                 _ => return None,

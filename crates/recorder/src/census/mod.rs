@@ -24,11 +24,16 @@ const MOST_SOURCES: usize = 400;
 /// Looks at the whole heap. `thread` is the one whose allocation asked for it.
 fn take(recorder: &Recorder, layout: Layout, occasion: Occasion, thread: api::ThreadState) -> Census {
     let start = Instant::now();
+    // A thread that served one request may have ended before the fork.
+    let thread = roots::threads().into_iter().find(|&live| live == thread).unwrap_or(0);
     let mut heap = objects::PythonHeap::new(recorder, layout);
     let found = roots::gather(&layout, &recorder.settings);
     let variables = roots::variables(&mut heap, &recorder.settings, thread);
     let wanted: Vec<usize> = recorder.ledgers.iter().flat_map(|ledger| ledger.module_addresses()).collect();
-    let survey = whyoom_heap::survey(&mut heap, found.roots, &wanted);
+    let survey = match recorder.settings.block.and_then(|block| block.target) {
+        Some(target) => whyoom_heap::referrers(&mut heap, found.roots, target),
+        None => whyoom_heap::survey(&mut heap, found.roots, &wanted),
+    };
 
     let mut unheld = FxHashMap::default();
     for ledger in &recorder.ledgers {

@@ -88,6 +88,10 @@ impl Heap for PythonHeap<'_> {
             Kind::Storage => self.tensors.open_storage(object),
             Kind::Array => self.tensors.open_array(object, out),
             Kind::Image => self.tensors.open_image(object),
+            Kind::SavedTensor => {
+                out.extend(super::tensors::saved_in(object).map(|tensor| (tensor.0, Reference::Plain)));
+                None
+            }
             Kind::GraphNode => {
                 self.tensors.open_node(object, out);
                 None

@@ -39,15 +39,21 @@ fn running(layout: &Layout, thread: api::ThreadState) -> Vec<Frame> {
     frames
 }
 
-pub fn gather(layout: &Layout, settings: &Settings) -> Found {
+/// Every thread, newest first.
+pub fn threads() -> Vec<api::ThreadState> {
     // SAFETY: a census holds the GIL, and no thread comes or goes in the child.
-    let (modules, mut threads) = unsafe {
+    unsafe {
         let first = api::PyInterpreterState_ThreadHead(api::PyInterpreterState_Get());
         let threads = std::iter::successors(Some(first), |&thread| {
             Some(api::PyThreadState_Next(thread)).filter(|&next| next != 0)
         });
-        (api::PyImport_GetModuleDict(), threads.collect::<Vec<_>>())
-    };
+        threads.collect()
+    }
+}
+
+pub fn gather(layout: &Layout, settings: &Settings) -> Found {
+    // SAFETY: a census holds the GIL.
+    let (modules, mut threads) = (unsafe { api::PyImport_GetModuleDict() }, threads());
     // The main thread is the oldest, and last.
     threads.reverse();
     let mut found = Found::default();
@@ -82,18 +88,23 @@ pub fn gather(layout: &Layout, settings: &Settings) -> Found {
             // A script run by `exec` or `runpy` has globals that are no module's.
             main.extend(found.globals(layout.globals(frame), "__main__", &code.file));
             user_frames.push(variables.collect());
-        } else {
+        } else if !code.file.ends_with("whyoom/_api.py") {
             library_frames.push(variables.collect());
         }
     }
 
     // `_`, and a notebook's other names for past results, are the last that anyone would use.
-    let is_private = |(root, _): &(Root, Object)| matches!(root, Root::Global { name, .. } if name.starts_with('_') || name == "Out" || name == "get_ipython" || name == "exit" || name == "quit");
+    let is_private = |(root, _): &(Root, Object)| matches!(root, Root::Global { name, .. } if name.starts_with('_') || name == "Out");
+    // These lead into IPython's shell, and through it to everything.
+    let is_shell = |(root, _): &(Root, Object)| matches!(root, Root::Global { name, .. } if ["get_ipython", "exit", "quit"].contains(&name.as_str()));
+    let (shell, main): (Vec<_>, Vec<_>) = main.into_iter().partition(is_shell);
+    let is_last_error = |(root, _): &mut (Root, Object)| matches!(root, Root::Global { module, name, .. } if module == "sys" && name == "last_traceback");
+    let last_error = library_modules.extract_if(.., is_last_error).collect();
     let (mut private, public): (Vec<_>, Vec<_>) = main.into_iter().partition(is_private);
     private.sort_by_key(|(root, _)| !matches!(root, Root::Global { name, .. } if name == "Out"));
     found.roots.user = [vec![public], user_frames, vec![user_modules]].concat();
     found.roots.user.extend(private.into_iter().map(|root| vec![root]));
-    found.roots.library = [library_frames, vec![library_modules]].concat();
+    found.roots.library = [vec![last_error, shell], library_frames, vec![library_modules]].concat();
     found
 }
 

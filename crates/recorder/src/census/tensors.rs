@@ -70,6 +70,11 @@ fn not_none(object: Obj) -> Option<Obj> {
     (object.kind().name() != "NoneType").then_some(object)
 }
 
+/// What a `SavedTensor` stores, without unpacking it.
+pub fn saved_in(saved: Obj) -> Option<Obj> {
+    attribute(saved, c"data").and_then(not_none)
+}
+
 impl<'a> Tensors<'a> {
     pub fn new(recorder: &'a Recorder, layout: Layout) -> Self {
         let find = || {
@@ -135,6 +140,13 @@ impl<'a> Tensors<'a> {
             .zip(api.itemsize.integer_of(tensor))
             .map(|(count, each)| count.saturating_mul(each as Bytes));
         let mut data = self.data_at(address? as usize, visible.unwrap_or(0), visible)?;
+        if data.block.is_none() && self.recorder.settings.block.is_some_and(|block| block.target.is_none()) {
+            // It may be older than the block, and then only its storage knows what a view pins.
+            let storage =
+                attribute(api.plain[0]?, c"untyped_storage").and_then(|get| call(get, Some(tensor)));
+            let whole = storage.and_then(|storage| call_for_integer(storage, c"nbytes"));
+            data.foreign = whole.map_or(data.foreign, |bytes| bytes as Bytes);
+        }
         if let Some(block) = &mut data.block {
             let is_parameter = tensor.kind().ancestry().any(|base| Some(base.0) == api.plain[1]);
             block.parameters = if is_parameter { block.bytes } else { 0 };
@@ -199,6 +211,8 @@ impl<'a> Tensors<'a> {
                 vec![stored]
             };
             for slot in slots.into_iter().filter_map(not_none) {
+                // Activation checkpointing keeps a region's inputs in this hook's closure.
+                attribute(slot, c"unpack_hook").and_then(not_none).into_iter().for_each(&mut add);
                 match attribute(slot, c"data") {
                     Some(data) => not_none(data).into_iter().for_each(&mut add),
                     // Older releases can only unpack, which would run the program's hooks if it has any.

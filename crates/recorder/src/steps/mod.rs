@@ -4,6 +4,7 @@
 //! turned. A loop's turns are steps if it is the innermost one around a backward pass, a call of a
 //! model or a DataLoader. Until there is such a loop, any loop of the user's will do.
 
+mod marked;
 mod place;
 #[cfg(test)]
 mod tests;
@@ -45,6 +46,8 @@ struct Loop {
     /// Its turns have proved not to be steps.
     ruled_out: bool,
     has_loader: bool,
+    /// It is a library's, and calls the user's code, as a server calls a handler.
+    calls_user: bool,
     /// Its turns have been seen in the stacks, since it allocates in more than one place.
     varied: bool,
     /// Most of its turns allocate in one call only, whatever a rare one does.
@@ -77,6 +80,8 @@ pub struct Steps {
     /// The step under way.
     pub step: Step,
     pub numbering: u32,
+    /// The phase of the steps that the program marks itself, once it has.
+    pub marked: Option<LoopId>,
     phases: Vec<Phase>,
     loops: Vec<Loop>,
     by_stack: FxHashMap<(StackId, bool), LoopId>,
@@ -100,6 +105,10 @@ impl Steps {
             self.loops.push(Loop { info, ..Loop::default() });
         }
         id
+    }
+
+    pub fn note_call_of_user(&mut self, from: LoopId) {
+        self.loops[from.0].calls_user = true;
     }
 
     /// `innermost` and the loops around it.
@@ -171,6 +180,9 @@ impl Steps {
     /// Takes in one allocation.
     #[inline]
     pub fn observe(&mut self, thread: usize, place: &Rc<Place>, sighting: Sighting) -> Change {
+        if let Some(id) = self.marked {
+            return self.observe_marked(id, place);
+        }
         if thread != self.thread.0 {
             self.switch_to(thread);
         }
@@ -282,13 +294,16 @@ impl Steps {
 
     /// Takes in that a model, loader or backward pass runs inside `innermost`.
     fn weigh(&mut self, innermost: LoopId, activity: Activity, model: usize) {
-        let candidates = || self.chain(Some(innermost)).filter(|id| !self.loops[id.0].ruled_out);
+        let candidates = || {
+            self.chain(Some(innermost))
+                .filter(|&id| !self.loops[id.0].ruled_out && !self.is_within_a_batch(id))
+        };
         let (kind, chosen) = match activity {
             Activity::Backward => (PhaseKind::Training, candidates().next()),
             Activity::Forward => {
                 let likely = |id: &LoopId| {
                     let found = &self.loops[id.0];
-                    found.info.user || found.has_loader || found.phase.is_some()
+                    found.info.user || found.calls_user || found.has_loader || found.phase.is_some()
                 };
                 (PhaseKind::Evaluation, candidates().find(likely).or_else(|| candidates().next()))
             }
@@ -317,6 +332,16 @@ impl Steps {
         }
         self.promote(id, kind);
         self.anchor(id);
+    }
+
+    /// Whether a library's loop only works through what the one around it took from a loader, as
+    /// transformers' `Trainer` does with the parts of an accumulated batch.
+    fn is_within_a_batch(&self, id: LoopId) -> bool {
+        let found = &self.loops[id.0];
+        let around = found.info.parent.map(|parent| &self.loops[parent.0]);
+        !found.info.user
+            && !found.has_loader
+            && around.is_some_and(|around| !around.info.user && around.has_loader)
     }
 
     fn loop_of_loader(&mut self, innermost: LoopId) -> Option<LoopId> {

@@ -49,6 +49,8 @@ pub struct Place {
     pub activity: Option<Activity>,
     /// Whether it is somewhere that one such call comes to many times, like a dataset's `__getitem__`.
     pub in_inner_loop: bool,
+    /// It saves the random generator, as each checkpointed region does, so it marks no start of a call.
+    pub saves_generator: bool,
     /// The innermost and outermost running modules, and a worker's batch number.
     pub module_at: Option<Slot>,
     pub model_at: Option<Slot>,
@@ -121,6 +123,9 @@ impl Repeats {
         if !same_call {
             self.order.clear();
             (self.start, self.end, self.seen, self.turns) = (usize::MAX, 0, 0, 0);
+        }
+        if place.saves_generator {
+            return false;
         }
         let next = self.order.len();
         let key = (place.identity, sighting.module);

@@ -88,7 +88,10 @@ pub fn suspects<'a>(scene: &Scene<'a>, memory: &'a Memory) -> Vec<Suspect<'a>> {
         let entries = seen.remove(&site.stack).unwrap_or_default();
         // A variable that has the newest block is not the holder.
         let most = entries.iter().map(|entry| entry.1.bytes).max().unwrap_or(0);
-        let entries: Vec<_> = entries.into_iter().filter(|entry| entry.1.bytes >= most / 4).collect();
+        let has_many = entries.iter().any(|entry| entry.1.count >= 3);
+        let is_holder =
+            |block: &Held| block.bytes >= most / 4 && (block.count > 1 || block.bytes == most || !has_many);
+        let entries: Vec<_> = entries.into_iter().filter(|entry| is_holder(entry.1)).collect();
         let whole = total(entries.iter().map(|entry| entry.1.bytes));
         let per_step = share(site.allocations, site.active_steps).max(1.0);
         // With no holder, one line is one suspect.
