@@ -72,7 +72,7 @@ impl Trial {
             _ => "was lost".to_owned(),
         };
         Some(match self.steps() {
-            0 => format!("{what} before its first step"),
+            0 => format!("{what} before a step was seen"),
             step => format!("{what} in step {}", number(step)),
         })
     }

@@ -1,0 +1,87 @@
+"""`whyoom run --verify`."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+# It keeps a view of 1 MiB each step, and would have nothing left to do if it found its own last checkpoint.
+RESUMING = """
+    import os
+    import torch
+
+    torch.manual_seed(0)
+    {sabotage}
+    model = torch.nn.Linear(4, 1)
+    start = torch.load("last.pt")["step"] if os.path.exists("last.pt") else 0
+    corners = []
+    for step in range(start, 70):
+        image = torch.rand(512, 512)
+        corners.append(image[0, :4])
+        loss = model(image[0, :4]).square().sum()
+        loss.backward()
+        torch.save(dict(step=step + 1), "last.pt")
+"""
+
+
+def verify(shop, sabotage=""):
+    done = shop.diagnose(RESUMING.format(sabotage=sabotage), "--verify")
+    assert done.returncode == 0, done.stderr
+    assert not (shop.folder / "last.pt").exists()
+    assert "clone()" not in (shop.folder / "train.py").read_text()
+    return done, done.report["findings"][0]["verification"]
+
+
+def test_a_patch_is_proved_and_git_applies_it(shop):
+    done, verification = verify(shop)
+    assert (verification["result"], verification["losses"], verification["steps"]) == ("fixed", "same", 70)
+    assert round(verification["before"]["bytes_per_step"] / 2**20, 2) == 1
+    assert verification["after"]["bytes_per_step"] < 100
+    assert verification["after"]["peak"] < 4 * 2**20 < 64 * 2**20 < verification["before"]["peak"]
+    assert not list(shop.folder.glob(".whyoom/*/losses*"))
+
+    (command,) = [line for line in done.stderr.splitlines() if line.startswith("  git apply ")]
+    assert shop.call("sh", "-c", command).returncode == 0
+    assert "corners.append(image[0, :4].clone())" in (shop.folder / "train.py").read_text()
+
+
+def test_a_wrong_patch_is_rejected_though_the_script_resumes(shop):
+    done, verification = verify(shop, "torch.Tensor.clone = lambda tensor: tensor")
+    assert verification["result"] == "no-effect"
+    assert verification["after"] == verification["before"]
+    assert done.report["patch"] is None and "git apply" not in done.stderr
+
+
+def test_a_patch_that_breaks_the_program_is_no_cure(shop):
+    done, verification = verify(shop, "torch.Tensor.clone = None")
+    assert verification["result"] == "broke"
+    assert "TypeError at train.py:11" in verification["summary"]
+    assert done.report["patch"] is None
+
+
+def test_an_interrupted_rerun_leaves_nothing_behind(shop, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("temporary")
+    stubborn = """
+        import signal, subprocess, time
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        open("result.txt", "w").write("overwritten")
+        print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, flush=True)
+        time.sleep(600)
+    """
+    shop.write("train.py", stubborn)
+    whyoom = subprocess.Popen(
+        ["whyoom", "isolate", "--for", "10m", "train.py"],
+        cwd=shop.folder,
+        env={**shop.env, "TMPDIR": str(temporary)},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not (stray := "".join(path.read_text() for path in temporary.glob("*/output")).strip()):
+        assert whyoom.poll() is None
+        time.sleep(0.05)
+    os.killpg(whyoom.pid, signal.SIGINT)
+    assert whyoom.wait(timeout=300) == -signal.SIGINT
+    assert not Path("/proc", str(int(stray))).exists()
+    assert not list(temporary.iterdir())
+    assert [path.name for path in shop.folder.iterdir()] == ["train.py"]
