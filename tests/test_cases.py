@@ -37,8 +37,8 @@ def programs():
             if not needs_gpu:
                 marks = [pytest.mark.versions] if name in ON_EVERY_VERSION else []
                 yield pytest.param(script, expect, [], id=name, marks=marks)
-            # The rest on the simulated GPU would double the time, and take no other path.
-            often = needs_gpu or (script.stem == "bad" and expect["memory"] == "device")
+            # All of them on the simulated GPU would double the time.
+            often = needs_gpu or name in ON_EVERY_VERSION
             flags = ["--simulate-gpu", expect.get("gpu", "8GiB")]
             yield pytest.param(
                 script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow

@@ -104,3 +104,18 @@ def test_cuda_in_a_dataset_without_fork(shop, loader):
     )
     finding = shop.diagnose(program, "--simulate-gpu", "1GiB").report["findings"][0]
     assert finding["cause"] == "worker-cuda" and shop.line(finding["blame"]).startswith("scan = ")
+
+
+def test_a_workspace_that_cudnn_does_without_is_no_failure(shop):
+    program = """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Conv2d(64, 64, 3), torch.nn.AdaptiveAvgPool2d(1)).cuda()
+        x = torch.ones(100, 64, 64, 64, device="cuda")
+        with torch.no_grad():
+            for step in range(10):
+                model(x).sum()
+        print(torch.cuda.memory_stats()["num_ooms"] > 0)
+    """
+    done = shop.diagnose(program, "--simulate-gpu", "300MiB")
+    assert (done.stdout, done.report["verdict"], done.report["oom"]) == ("True\n", "healthy", None)

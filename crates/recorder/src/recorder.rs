@@ -66,6 +66,8 @@ pub struct Recorder {
     /// The recorder of a block within this recording.
     pub inner: Option<Box<Recorder>>,
     last_backward: StackId,
+    /// Where an allocation has just failed, and the failure before that one.
+    failed_at: Option<(Rc<Place>, Option<OutOfMemory>)>,
     host: HostSampler,
     schedule: Schedule,
     level: Level,
@@ -104,6 +106,7 @@ impl Recorder {
             attached: false,
             inner: None,
             last_backward: StackId(0),
+            failed_at: None,
             host: HostSampler::default(),
             schedule: Schedule::default(),
             level: Level::default(),
@@ -182,6 +185,9 @@ impl Recorder {
         let mut chores = Chores::default();
         let (stack, module) = self.locate(device, size, &mut chores);
         self.allocations += 1;
+        if self.failed_at.is_some() {
+            self.review_failure(device, size);
+        }
         let when = When { step: self.steps.step, phase: self.steps.phase(), order: self.allocations };
         let ledger = self.ledger(device);
         ledger.allocate(address, size, stack, module, mapped, when);
@@ -216,7 +222,10 @@ impl Recorder {
         failure.times = self.process.oom.as_ref().map_or(0, |earlier| earlier.times) + 1;
         chores.census = Schedule::on_out_of_memory(failure.times);
         chores.checkpoint = chores.census.is_some();
-        self.process.oom = Some(failure);
+        let earlier = self.process.oom.replace(failure);
+        // Several workspaces may be tried in a row.
+        let earlier = self.failed_at.take().map_or(earlier, |(_, before_them)| before_them);
+        self.failed_at = self.place.clone().map(|place| (place, earlier));
         self.note_layouts();
         chores
     }
@@ -226,6 +235,24 @@ impl Recorder {
         let change = self.steps.mark(&place);
         self.on_change(change, &mut chores);
         chores
+    }
+
+    /// cuDNN asks for a workspace, and does with less if that fails. The program never hears of it:
+    /// the same call goes on, with all that it had.
+    #[cold]
+    fn review_failure(&mut self, device: Device, size: Bytes) {
+        let Some(failure) = self.process.oom.as_ref().filter(|failure| failure.device == device) else {
+            return;
+        };
+        let (requested, held, step) = (failure.requested, failure.moment.bytes, failure.moment.step);
+        let goes_on = size < requested && step == self.steps.step && self.ledger(device).live >= held;
+        if let Some((failed_at, earlier)) = self.failed_at.take()
+            && goes_on
+            && failed_at.activity.is_some()
+            && self.place.as_ref().is_some_and(|place| place.is_same_call_as(&failed_at))
+        {
+            self.process.oom = earlier;
+        }
     }
 
     fn note_layouts(&mut self) {

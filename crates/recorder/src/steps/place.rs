@@ -72,7 +72,7 @@ pub struct Sighting {
 
 impl Place {
     #[inline]
-    pub(super) fn is_same_call_as(&self, last: &Place) -> bool {
+    pub fn is_same_call_as(&self, last: &Place) -> bool {
         if self.compared.get().0 != last.serial {
             self.compared.set((last.serial, self.activity == last.activity && self.levels == last.levels));
         }
