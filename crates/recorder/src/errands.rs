@@ -17,6 +17,8 @@ use crate::{census, native, settings};
 /// How long an allocation waits for a census to begin. The wait must end: another thread may hold
 /// the GIL while it waits for the allocator's mutex, which this one holds.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A census that deadlocks is begun this many times in all.
+const ATTEMPTS: u32 = 4;
 /// Past this many files, a worker with nothing to tell leaves none, and past four times as many no
 /// worker does: some programs start new ones for ever.
 const CROWDED_FOLDER: usize = 128;
@@ -114,12 +116,26 @@ pub fn take_census_at(depth: usize, order: Order) {
     let (begun, wait) = mpsc::channel::<()>();
     let thread = api::PyGILState_GetThisThreadState();
     let started = spawn(move || {
-        let child = census::begin(depth, order, thread, || drop(begun));
-        drop(needing_gil);
-        // The census names stacks, which the checkpoint must have.
-        write_checkpoint();
-        if let Err(gap) = child.and_then(census::Child::wait) {
-            RECORDER.lock().iter_mut().flat_map(|r| r.at_depth(depth)).for_each(|r| r.add_gap(gap.clone()));
+        let attempt = |needing_gil: Counted, begun: Option<mpsc::Sender<()>>| {
+            let child = census::begin(depth, order, thread, || drop(begun));
+            drop(needing_gil);
+            // The census names stacks, which the checkpoint must have.
+            write_checkpoint();
+            child.map_err(census::Loss::from).and_then(census::Child::wait)
+        };
+        let mut result = attempt(needing_gil, Some(begun));
+        for _ in 1..ATTEMPTS {
+            let needing_gil = Counted::new(&NEEDING_GIL);
+            if result.as_ref().is_err_and(|loss| loss.by_chance) && RECORDING.load(Ordering::SeqCst) {
+                result = attempt(needing_gil, None);
+            }
+        }
+        if let Err(census::Loss { reason, .. }) = result {
+            RECORDER
+                .lock()
+                .iter_mut()
+                .flat_map(|r| r.at_depth(depth))
+                .for_each(|r| r.add_gap(reason.clone()));
         }
         drop(running);
     });

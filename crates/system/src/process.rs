@@ -64,6 +64,11 @@ pub fn is_census(pid: u32) -> bool {
     })
 }
 
+/// Whether a process is asleep on a lock.
+pub fn waits_for_a_lock(pid: u32) -> bool {
+    read_to_string(format!("/proc/{pid}/wchan")).is_ok_and(|function| function.contains("futex"))
+}
+
 /// `pid` and every process below it.
 pub fn tree(pid: u32) -> Vec<u32> {
     let parent_of = |pid: u32| -> Option<u32> {

@@ -4,6 +4,7 @@ use std::ffi::{CString, c_int};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use whyoom_evidence::units::{KIB, MIB, size};
 use whyoom_evidence::{Bytes, store};
@@ -21,8 +22,23 @@ const LEFT_OUT: Bytes = 256 * KIB;
 /// either side writes to.
 const LEAST_ROOM: Bytes = 48 * MIB;
 const ROOM_SHARE: Bytes = 8;
-/// A child that has not finished by now is stuck, perhaps on a lock that another thread held.
+/// A child that has not finished by now is stuck.
 const TIME_LIMIT_S: u32 = 60;
+/// How often a child is looked in on.
+const POLL: Duration = Duration::from_millis(10);
+
+/// Why a census came to nothing.
+pub struct Loss {
+    pub reason: String,
+    /// Another thread held a lock at the moment of the fork, so another moment may do.
+    pub by_chance: bool,
+}
+
+impl From<String> for Loss {
+    fn from(reason: String) -> Self {
+        Loss { reason, by_chance: false }
+    }
+}
 
 pub struct Child {
     pid: c_int,
@@ -176,18 +192,31 @@ fn keep_the_gil() {
 }
 
 impl Child {
-    pub fn wait(self) -> Result<(), String> {
-        let mut status = 0;
-        // SAFETY: it is this thread's own child, and all signals are blocked here.
-        let reaped = unsafe { libc::waitpid(self.pid, &mut status, libc::__WALL) } == self.pid;
+    pub fn wait(self) -> Result<(), Loss> {
+        let (mut status, mut deadlocked) = (0, false);
+        let reaped = loop {
+            // SAFETY: it is this thread's own child, and all signals are blocked here.
+            match unsafe { libc::waitpid(self.pid, &mut status, libc::__WALL | libc::WNOHANG) } {
+                0 => std::thread::sleep(POLL),
+                pid => break pid == self.pid,
+            }
+            // The child has one thread, so nobody will release a lock that it waits for.
+            if whyoom_system::waits_for_a_lock(self.pid as u32) {
+                deadlocked = true;
+                // SAFETY: the child has not been reaped, so the id is still its own.
+                unsafe { libc::kill(self.pid, libc::SIGKILL) };
+            }
+        };
         let _ = std::fs::remove_file(&self.marker);
         let fate = match libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status)) {
             _ if !reaped || status == 0 => return Ok(()),
+            _ if deadlocked => "met a lock that another thread held",
             Some(libc::SIGALRM) => "ran out of time",
             Some(libc::SIGKILL) => "was killed",
             Some(_) => "crashed",
             None => "failed",
         };
-        Err(format!("a census {fate}, so a holder may be missing; the program was not affected"))
+        let reason = format!("a census {fate}, so a holder may be missing; the program was not affected");
+        Err(Loss { reason, by_chance: deadlocked })
     }
 }
