@@ -56,7 +56,10 @@ def check(shop, device, programs):
         expected[program, True] = ("problem", steps, [(cause, memory, True)])
     assert {key: summary(shop, report) for key, report in reports.items()} == expected
     for program in programs:
-        assert EXPECTED[program][2] in reports[program, True]["findings"][0]["holder"]
+        finding = reports[program, True]["findings"][0]
+        assert EXPECTED[program][2] in finding["holder"]
+        libraries = [detail for detail in finding["details"] if "is inside" in detail]
+        assert libraries == (["The holder is inside torchmetrics."] if "metric" in program else [])
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

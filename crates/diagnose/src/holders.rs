@@ -143,11 +143,21 @@ impl<'a> Holder<'a> {
                 "No variable names this {type_name}: a running `for` loop or native code has it."
             ));
         }
-        let library = main.types.iter().find_map(|name| name.split_once('.').map(|(library, _)| library));
-        if let Some(library) = library.filter(|_| finding.blame.is_none()) {
-            finding.details.push(format!("The path leads through {library}."));
+        if let Some(library) = library(scene, main) {
+            finding.details.push(format!("The holder is inside {library}."));
         }
     }
+}
+
+/// The library whose container this is. A program may also hang one of its own on a library's object.
+fn library<'a>(scene: &Scene, holding: &'a Holding) -> Option<&'a str> {
+    let of_root = match &holding.path.root {
+        Root::Global { module, file, .. } if file.contains("-packages/") => module.split('.').next(),
+        _ => None,
+    };
+    // Paths run through torch's modules and optimizers to all sorts of things.
+    let library = holding.library.as_deref().or(of_root).filter(|name| *name != "torch");
+    library.filter(|_| scene.program.created_at(&holding.path).is_none())
 }
 
 pub fn question<'a>(

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use whyoom_evidence::{Bytes, Device, Memory, Run, Span};
+use whyoom_evidence::{Bytes, Device, HostSample, Memory, Process, Run, Span};
 
 use crate::causes::{growth_parts, spikes, stranded_bytes};
 use crate::peak::{self, Breakdown};
@@ -98,7 +98,6 @@ fn card_parts(scene: &Scene, memory: &Memory) -> Vec<Part> {
 pub fn of_host(run: &Run, scenes: &[Scene]) -> Option<MemoryReport> {
     let main = scenes.iter().filter(|scene| !scene.process.worker).max_by_key(|scene| scene.process.steps);
     let own_peak = main.and_then(|main| main.process.host.iter().map(|sample| sample.anonymous).max());
-    let peak = run.job.tree_peak.max(own_peak)?;
 
     let mut sums: BTreeMap<(bool, usize), (&str, i64)> = BTreeMap::new();
     // Workers that have come and gone took their growth with them.
@@ -121,61 +120,8 @@ pub fn of_host(run: &Run, scenes: &[Scene]) -> Option<MemoryReport> {
         bytes,
     };
 
-    let mut chart = Chart::default();
-    if let Some(main) = main {
-        let samples = &main.process.host;
-        // The tree is sampled by the clock; the main process's samples turn that into steps.
-        let at = |seconds: f64, since: f64| {
-            samples
-                .iter()
-                .find(|sample| main.process.started + sample.seconds >= since + seconds)
-                .map(|sample| sample.step)
-        };
-        let tree_at = |seconds: f64| {
-            run.job
-                .tree
-                .iter()
-                .rfind(|tree| run.job.started + tree.seconds <= main.process.started + seconds)
-                .map_or(0, |tree| tree.bytes)
-        };
-        let alone = scenes.len() == 1;
-        let span = |sample: &whyoom_evidence::HostSample| {
-            let bytes: Bytes =
-                if alone { sample.anonymous } else { tree_at(sample.seconds).max(sample.anonymous) };
-            let steps = main
-                .process
-                .memories
-                .first()
-                .and_then(|memory| memory.timeline.iter().find(|span| span.step >= sample.step));
-            Span {
-                step: sample.step,
-                floor: bytes,
-                peak: bytes,
-                reserved: 0,
-                ..steps.copied().unwrap_or_default()
-            }
-        };
-        chart.timeline = samples.iter().filter(|sample| sample.step > 0).map(span).collect();
-        if !alone {
-            chart.lines.push((
-                "main".into(),
-                samples.iter().map(|sample| (sample.step, sample.anonymous)).collect(),
-            ));
-        }
-        for worker in scenes
-            .iter()
-            .rev()
-            .filter(|scene| scene.process.worker)
-            .take(MOST_WORKER_LINES)
-            .map(|scene| scene.process)
-        {
-            let points = worker
-                .host
-                .iter()
-                .filter_map(|sample| Some((at(sample.seconds, worker.started)?, sample.private_dirty?)));
-            chart.lines.push((format!("worker {}", worker.pid), points.collect()));
-        }
-    }
+    let chart = main.map(|main| host_chart(run, main.process)).unwrap_or_default();
+    let peak = run.job.tree_peak.max(own_peak).max(chart.timeline.iter().map(|span| span.peak).max())?;
     Some(MemoryReport {
         name: "host".into(),
         node: node(run),
@@ -186,4 +132,43 @@ pub fn of_host(run: &Run, scenes: &[Scene]) -> Option<MemoryReport> {
         chart,
         ..MemoryReport::default()
     })
+}
+
+/// The tree is sampled by the clock; the main process's samples turn that into steps.
+fn host_chart(run: &Run, main: &Process) -> Chart {
+    let workers = || run.processes.iter().filter(|process| process.worker);
+    let alone = run.processes.len() == 1;
+    let tree_at = |time: f64| {
+        run.job.tree.iter().rfind(|tree| run.job.started + tree.seconds <= time).map_or(0, |tree| tree.bytes)
+    };
+    // The tree's samples are few, so what the workers say of themselves fills in between them.
+    let workers_at = |time: f64| {
+        let alive = workers().filter(|worker| (0.0..=worker.seconds).contains(&(time - worker.started)));
+        total(alive.filter_map(|worker| {
+            let so_far = worker.host.iter().take_while(|sample| worker.started + sample.seconds <= time);
+            so_far.filter_map(|sample| sample.private_dirty).last()
+        }))
+    };
+    let span = |sample: &HostSample| {
+        let time = main.started + sample.seconds;
+        let bytes = match alone {
+            true => sample.anonymous,
+            false => tree_at(time).max(sample.anonymous.saturating_add(workers_at(time))),
+        };
+        let timeline = main.memories.first().map_or(&[][..], |memory| &memory.timeline);
+        let around = timeline.iter().find(|span| span.step >= sample.step).copied().unwrap_or_default();
+        Span { step: sample.step, floor: bytes, peak: bytes, reserved: 0, ..around }
+    };
+    let timeline = main.host.iter().filter(|sample| sample.step > 0).map(span).collect();
+
+    let step_at =
+        |time: f64| Some(main.host.iter().find(|sample| main.started + sample.seconds >= time)?.step);
+    let own = main.host.iter().map(|sample| (sample.step, sample.anonymous));
+    let mut lines = Vec::from_iter((!alone).then(|| ("main".into(), own.collect())));
+    for worker in workers().rev().take(MOST_WORKER_LINES) {
+        let point =
+            |sample: &HostSample| Some((step_at(worker.started + sample.seconds)?, sample.private_dirty?));
+        lines.push((format!("worker {}", worker.pid), worker.host.iter().filter_map(point).collect()));
+    }
+    Chart { timeline, lines, ..Chart::default() }
 }

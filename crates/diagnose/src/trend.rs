@@ -134,18 +134,24 @@ fn steady(first: Point, later: &[Point], end: Step, precision: Precision) -> Opt
         })
         .collect();
     kept.reverse();
-    let (mut level, mut rises) = (first.value, Vec::new());
+    // Each rise has its step, its size, and the steps that it may be spread over because nobody looked.
+    let (mut level, mut seen, mut rises) = (first.value, first.step, Vec::new());
     for (step, value) in kept {
+        let unseen = step.saturating_sub(std::mem::replace(&mut seen, step)).max(1);
         if value > level.saturating_add(noise) {
-            rises.push((step, value - level));
+            rises.push((step, value - level, if precision == Precision::Noisy { unseen } else { 1 }));
             level = value;
         }
     }
     // One jump that dwarfs the rest is something being loaded, not part of a trend.
-    let mut sizes: Vec<Bytes> = rises.iter().map(|rise| rise.1).collect();
-    sizes.sort_unstable_by(|a, b| b.cmp(a));
-    let usual = *sizes.get(FEWEST_RISES - 1)?;
-    rises.iter_mut().filter(|rise| rise.1 / 4 > usual).for_each(|rise| rise.1 = usual);
+    let third_largest = |measure: fn(&(Step, Bytes, Step)) -> Bytes| {
+        let mut sizes: Vec<Bytes> = rises.iter().map(measure).collect();
+        sizes.sort_unstable_by(|a, b| b.cmp(a));
+        sizes.get(FEWEST_RISES - 1).copied()
+    };
+    let (usual, usual_rate) = (third_largest(|rise| rise.1)?, third_largest(|rise| rise.1 / rise.2)?);
+    let is_jump = |rise: &&mut (Step, Bytes, Step)| rise.1 / 4 > usual && rise.1 / rise.2 > usual_rate;
+    rises.iter_mut().filter(is_jump).for_each(|rise| rise.1 = usual);
 
     let (bytes, until) = (rises.iter().map(|rise| rise.1).sum::<Bytes>(), rises.last()?.0);
     let longest_gap = rises.windows(2).map(|pair| pair[1].0.saturating_sub(pair[0].0)).max()?;
@@ -181,6 +187,15 @@ mod tests {
             assert_eq!(shape(steps, |step| step + step % epoch * 2), Some(Shape::Growing), "under teeth");
             assert_eq!(shape(steps, |step| step.saturating_sub(steps * 3 / 4)), Some(Shape::Growing), "late");
         }
+    }
+
+    #[test]
+    fn a_gap_between_samples_is_not_a_jump() {
+        let steps = (0..80).chain([220]);
+        let trend = of_samples(steps.clone().map(|step| (step, step << 20))).unwrap();
+        assert_eq!((trend.shape, trend.bytes >> 20), (Shape::Growing, 218));
+        let loaded = of_samples(steps.map(|step| (step, (step.min(9) << 18) + (step / 220 * (900 << 20)))));
+        assert!(loaded.unwrap().bytes < 4 << 20);
     }
 
     #[test]

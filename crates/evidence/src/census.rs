@@ -62,6 +62,8 @@ pub struct Holding {
     pub types: Vec<String>,
     /// The most that the container before an item link will hold, where it has a limit.
     pub limit: Option<u64>,
+    /// The installed package that the last single object on the path comes from, if it is not the user's.
+    pub library: Option<String>,
     pub blocks: Vec<Held>,
     /// How much of those blocks, and of `array_bytes`, the tensors and arrays here can see.
     pub visible_bytes: Bytes,

@@ -61,6 +61,11 @@ pub struct Description {
     pub graph_node: bool,
 }
 
+pub enum Author {
+    User,
+    Library(String),
+}
+
 /// The objects of one program at one instant.
 pub trait Heap {
     /// Describes an object and adds its references to `out`.
@@ -73,6 +78,8 @@ pub trait Heap {
     fn shape(&mut self, object: Object) -> Option<Shape>;
     /// The most items that a container will hold, where it has a limit.
     fn limit(&mut self, object: Object) -> Option<u64>;
+    /// Whose class an instance has; `None` for Python's own types, which are everybody's.
+    fn author(&mut self, object: Object) -> Option<Author>;
     /// Every object that could be part of a cycle.
     fn containers(&mut self, visit: &mut dyn FnMut(Object));
     /// `None` where the count says nothing about who else holds it.

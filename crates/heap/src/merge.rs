@@ -6,7 +6,7 @@ use whyoom_evidence::units::KIB;
 use whyoom_evidence::{Bytes, Device, Held, HolderPath, Holding, Link, Root, StackId};
 
 use crate::walk::{ROOT, Walk};
-use crate::{Heap, Name};
+use crate::{Author, Heap, Name};
 
 /// A branch must weigh this much to be named. Python objects weigh their bytes.
 const NAMED_WEIGHT: u64 = 512 * KIB;
@@ -178,6 +178,12 @@ impl<'a, H: Heap> Merger<'a, H> {
         place.types.push(type_name.unwrap_or_default());
         let outer_limit = place.limit;
         place.limit = self.heap.limit(first).or(outer_limit);
+        let outer_library = place.library.clone();
+        match (members.len() < CROWD).then(|| self.heap.author(first)).flatten() {
+            Some(Author::Library(name)) => place.library = Some(name),
+            Some(Author::User) => place.library = None,
+            None => {}
+        }
 
         let plain = members.iter().all(|&index| self.marks[index as usize] == 0);
         let last = place.path.links.last().cloned();
@@ -207,6 +213,7 @@ impl<'a, H: Heap> Merger<'a, H> {
         place.counts.pop();
         place.types.pop();
         place.limit = outer_limit;
+        here.library = std::mem::replace(&mut place.library, outer_library);
         tally
     }
 

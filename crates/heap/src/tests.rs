@@ -80,6 +80,9 @@ impl Heap for Toy {
     fn limit(&mut self, _: Object) -> Option<u64> {
         None
     }
+    fn author(&mut self, _: Object) -> Option<crate::Author> {
+        None
+    }
     fn containers(&mut self, visit: &mut dyn FnMut(Object)) {
         (1..=self.things.len()).for_each(|index| visit(index * 8));
     }

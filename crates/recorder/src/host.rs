@@ -1,17 +1,19 @@
 //! Samples the process's own memory at the ends of steps, within a budget of time and space.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use whyoom_evidence::{Bytes, HostSample, Step};
 
+use crate::schedule::SETTLED;
+
 const MOST_SAMPLES: usize = 256;
-/// Sampling may take this long, so that a short run gets its samples,
+/// Sampling takes one part in this many of a long run.
+const SHARE: f64 = 200.0;
+/// A short run needs more for its samples, so that share is reached only once this much has been spent.
 const ALLOWANCE: Duration = Duration::from_millis(40);
-/// and beyond that one part in this many of the run.
-const SHARE: u32 = 200;
 /// A worker walks its page tables for each sample, and the training loop rarely waits for it.
-const WORKER_FACTOR: u32 = 8;
+const WORKER_FACTOR: f64 = 8.0;
 
 #[derive(Default)]
 pub struct HostSampler {
@@ -19,23 +21,28 @@ pub struct HostSampler {
     /// Samples are this many binary digits of steps apart.
     coarseness: u32,
     spent: Duration,
+    /// When the next sample can be afforded. Even gaps matter more to a trend than a dense start.
+    next: Duration,
 }
 
 impl HostSampler {
-    pub fn is_due(&self, step: Step, elapsed: Duration, worker: bool) -> bool {
-        let budget = (ALLOWANCE + elapsed / SHARE) * if worker { WORKER_FACTOR } else { 1 };
-        self.samples.last().is_none_or(|last| step >> self.coarseness > last.step >> self.coarseness)
-            && self.spent < budget
+    pub fn is_due(&self, step: Step, elapsed: Duration) -> bool {
+        let is_new = |last: &HostSample| step >> self.coarseness > last.step >> self.coarseness;
+        step <= SETTLED || (elapsed >= self.next && self.samples.last().is_none_or(is_new))
     }
 
     /// Completes `sample` and keeps it. `private` asks for the costly count of unshared pages.
-    pub fn take(&mut self, mut sample: HostSample, private: bool) -> Option<HostSample> {
-        let start = Instant::now();
+    pub fn take(&mut self, mut sample: HostSample, worker: bool, private: bool) -> Option<HostSample> {
+        let start = processor_time();
         let resident = whyoom_system::resident();
         (sample.malloc_used, sample.malloc_free) = malloc_totals();
         sample.descriptors = whyoom_system::open_descriptors();
         sample.private_dirty = private.then(whyoom_system::private_dirty).flatten();
-        self.spent += start.elapsed();
+        let (cost, factor) =
+            (processor_time().saturating_sub(start), if worker { WORKER_FACTOR } else { 1.0 });
+        self.spent += cost;
+        let used = (self.spent.div_duration_f64(ALLOWANCE) / factor).min(1.0);
+        self.next = Duration::from_secs_f64(sample.seconds) + cost.mul_f64(used * SHARE / factor);
         let resident = resident?;
         (sample.anonymous, sample.shared, sample.files) =
             (resident.anonymous, resident.shared, resident.files);
@@ -47,6 +54,14 @@ impl HostSampler {
         }
         Some(sample)
     }
+}
+
+/// This thread's own time. The clock would charge a sample for being preempted.
+fn processor_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a valid structure.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// The bytes that glibc's malloc has handed out, and those that it keeps free; zeros before 2.33.

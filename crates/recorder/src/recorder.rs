@@ -287,7 +287,7 @@ impl Recorder {
 
         let (elapsed, worker, running) =
             (self.start.elapsed(), self.process.worker, errands::censuses_running());
-        if self.host.is_due(step, elapsed, worker) {
+        if self.host.is_due(step, elapsed) {
             chores.watch_malloc = self.sample_host(step, elapsed, worker && running == 0);
         }
         self.level.tensors = self.ledgers.iter().map(|ledger| ledger.live).sum();
@@ -318,7 +318,7 @@ impl Recorder {
             mapped_tensors,
             ..HostSample::default()
         };
-        let Some(sample) = self.host.take(sample, private) else { return false };
+        let Some(sample) = self.host.take(sample, self.process.worker, private) else { return false };
         self.level.host = sample.anonymous.saturating_sub(tensors);
         self.level.copied = sample.private_dirty.unwrap_or(self.level.copied);
         self.native.review(&sample)

@@ -9,8 +9,10 @@ pub const SETTLED: Step = 2;
 /// A plain loop may yet prove to be start-up, so it gets this many turns first.
 const PLAIN_SETTLED: Step = 16;
 /// Growth that earns the first census: a quarter of what would be a finding.
-/// Any worker copies some pages as it gets going, so that takes more.
-const FIRST_GROWTH: [Bytes; 3] = [8 * MIB, 8 * MIB, 24 * MIB];
+const FIRST_GROWTH: [Bytes; 2] = [8 * MIB; 2];
+/// Copied pages cannot be counted while a census shares them, and what is copied does not change. So
+/// they earn a single census, once they are already enough for a finding.
+const COPIED: Bytes = 40 * MIB;
 /// Up to here each census waits for four times the growth, and beyond it for twice.
 const LARGE_GROWTH: Bytes = 512 * MIB;
 /// Slow growth is looked at after this many steps, and then after four times as many, and so on.
@@ -43,8 +45,9 @@ pub struct Order {
 pub struct Schedule {
     base: Option<Level>,
     at_last_census: Level,
-    /// The growth of tensors, of the rest and of copied pages that will earn the next census.
-    next_growth: [Bytes; 3],
+    /// The growth of tensors, and of the rest, that will earn the next census.
+    next_growth: [Bytes; 2],
+    has_seen_copying: bool,
     next_review: Step,
     growths: u32,
     /// The surest kind of step that has had its usual census, and the steps seen of a surer one.
@@ -84,12 +87,9 @@ impl Schedule {
             return None;
         }
 
-        let growth = [
-            level.tensors.saturating_sub(base.tensors),
-            level.host.saturating_sub(base.host),
-            level.copied.saturating_sub(base.copied),
-        ];
+        let growth = [level.tensors.saturating_sub(base.tensors), level.host.saturating_sub(base.host)];
         let mut due = growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
+        due |= level.copied >= base.copied + COPIED && !std::mem::replace(&mut self.has_seen_copying, true);
         if step >= self.next_review && !worker {
             self.next_review = step * 4;
             let last = self.at_last_census;

@@ -127,6 +127,7 @@ impl StackTable {
             // An optimizer may be given a closure that does the whole step, as in Lightning.
             if activity.is_some() && (!opaque || place.activity == Some(Activity::OptimizerStep)) {
                 (opaque, place.activity) = (true, activity);
+                place.in_optimizer |= activity == Some(Activity::OptimizerStep);
             }
             if !opaque {
                 let around = place.innermost;
@@ -141,6 +142,7 @@ impl StackTable {
                 });
             } else {
                 let in_loop = |range: &LoopRange| (range.first_line..=range.last_line).contains(&line.line);
+                place.in_closure |= place.in_optimizer && line.user && line.function != "step";
                 place.saves_generator |= line.function == "get_rng_state";
                 place.in_inner_loop |= line.function == "__getitem__"
                     || line.file.ends_with("sampler.py")

@@ -228,7 +228,7 @@ fn describe(scene: &Scene, holder: &Holder, census: &Census) -> Finding {
 }
 
 /// A process's growth since warm-up, by kind. All but the mapped files add up to the growth of its
-/// anonymous and shared memory.
+/// own anonymous and shared memory.
 pub fn growth_parts(scene: &Scene) -> Vec<(&'static str, i64)> {
     let Some((first, last)) = ends(scene) else { return Vec::new() };
     let change = |bytes: fn(&HostSample) -> Bytes| (bytes(last) as i64).wrapping_sub(bytes(first) as i64);
@@ -256,8 +256,15 @@ pub fn growth_parts(scene: &Scene) -> Vec<(&'static str, i64)> {
     let free = take(change(|sample| sample.malloc_free));
     let heap =
         take(change(|sample| sample.malloc_used).saturating_sub(tensors).saturating_sub(arrays + nodes));
+    // Pages that became a worker's own without its growing are copies of its parent's.
+    let own =
+        |sample: &HostSample| Some((sample.private_dirty? as i64).wrapping_sub(sample.anonymous as i64));
+    let mut owned = scene.process.host.iter().filter(|_| scene.process.forked).filter_map(own);
+    let copied =
+        owned.next().zip(owned.next_back()).map_or(0, |(first, last)| last.saturating_sub(first).max(0));
     vec![
         ("tensors", tensors),
+        ("pages copied from the parent", copied),
         ("NumPy arrays", arrays),
         ("Python objects", objects),
         ("autograd nodes", nodes),

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Shape};
-use whyoom_heap::{Description, Heap, Name, Object, Reference};
+use whyoom_heap::{Author, Description, Heap, Name, Object, Reference};
 use whyoom_system::Limits;
 
 use super::kinds::Kind;
 use super::tensors::Tensors;
 use crate::python::{Layout, Obj, Type, api};
 use crate::recorder::Recorder;
+use crate::settings::Settings;
 
 /// After this the walk stops and reports what it has, well before the child's time is up.
 const WALK_TIME: Duration = Duration::from_secs(30);
@@ -24,6 +25,7 @@ const GC_HEADER: usize = 16;
 pub struct PythonHeap<'a> {
     pub layout: Layout,
     pub tensors: Tensors<'a>,
+    settings: &'a Settings,
     kinds: FxHashMap<Type, Kind>,
     start: Instant,
     limits: Limits,
@@ -36,6 +38,7 @@ impl<'a> PythonHeap<'a> {
         PythonHeap {
             layout,
             tensors,
+            settings: &recorder.settings,
             kinds: FxHashMap::default(),
             start: Instant::now(),
             limits,
@@ -125,6 +128,20 @@ impl Heap for PythonHeap<'_> {
         let object = Obj(object);
         let maxlen = (self.kind(object) == Kind::Deque).then(|| object.kind().getter("maxlen"))??;
         maxlen.integer_of(object).map(|limit| limit as u64)
+    }
+
+    fn author(&mut self, object: Object) -> Option<Author> {
+        let object = Obj(object);
+        let class = Some(object.kind()).filter(|class| class.has(Type::HEAP));
+        let module = class.filter(|_| self.kind(object) == Kind::Other)?.attribute("__module__")?.text()?;
+        let file = super::module_variable(&module, "__file__").and_then(Obj::text);
+        match file {
+            Some(file) if file.contains("-packages/") => {
+                Some(Author::Library(module.split('.').next()?.into()))
+            }
+            Some(file) if !self.settings.is_users(&file) => None,
+            _ => Some(Author::User),
+        }
     }
 
     fn containers(&mut self, visit: &mut dyn FnMut(Object)) {

@@ -196,6 +196,11 @@ impl Type {
         self.0.field::<isize>(288) != 0 || self.has(Self::MANAGED_DICT)
     }
 
+    /// An entry of the dict of a class written in Python.
+    pub fn attribute(self, name: &str) -> Option<Obj> {
+        self.0.field::<Obj>(264).some()?.entry(name)
+    }
+
     /// This type and the bases whose layout it extends.
     pub fn ancestry(self) -> impl Iterator<Item = Type> {
         std::iter::successors(Some(self), |kind| kind.0.field::<Obj>(256).some().map(Type))

@@ -47,6 +47,9 @@ pub struct Place {
     pub innermost: Option<LoopId>,
     /// The outermost thing that PyTorch is doing.
     pub activity: Option<Activity>,
+    /// It is under an optimizer's `step`, which may be given a closure that does all the work.
+    pub in_optimizer: bool,
+    pub in_closure: bool,
     /// Whether it is somewhere that one such call comes to many times, like a dataset's `__getitem__`.
     pub in_inner_loop: bool,
     /// It saves the random generator, as each checkpointed region does, so it marks no start of a call.
@@ -74,7 +77,8 @@ impl Place {
     #[inline]
     pub fn is_same_call_as(&self, last: &Place) -> bool {
         if self.compared.get().0 != last.serial {
-            self.compared.set((last.serial, self.activity == last.activity && self.levels == last.levels));
+            let same_work = self.activity == last.activity || (self.in_optimizer && last.in_optimizer);
+            self.compared.set((last.serial, same_work && self.levels == last.levels));
         }
         self.compared.get().1
     }
@@ -122,7 +126,7 @@ impl Repeats {
     pub fn starts_again(&mut self, place: &Place, sighting: Sighting, same_call: bool) -> bool {
         if !same_call {
             self.order.clear();
-            (self.start, self.end, self.seen, self.turns) = (usize::MAX, 0, 0, 0);
+            (self.start, self.end, self.last, self.seen, self.turns) = (usize::MAX, 0, 0, 0, 0);
         }
         if place.saves_generator {
             return false;
@@ -138,6 +142,8 @@ impl Repeats {
         self.seen += 1;
         let may_start = match place.activity {
             None | Some(Activity::Forward) => now == 0,
+            // The optimizer's own code goes over the parameters, again and again.
+            Some(Activity::OptimizerStep) => now == 0 && place.in_closure,
             // A loader's first batch begins with things that it does only once, such as shuffling.
             Some(Activity::NextBatch) => now <= before && now <= self.start,
             _ => false,

@@ -24,7 +24,11 @@ pub(super) fn culprit<'a>(run: &Run<'a>, question: &Question<'_>) -> Option<Find
     if let Some(variable) = bindings.iter().find(|binding| loaded(binding)) {
         let in_use =
             variable.reads().into_iter().any(|read| run.is_in_step(read) && !run.is_in_step(*variable));
-        return (!in_use).then(|| checkpoint_kept::finding(*variable));
+        return if in_use {
+            unread_entry(run, &holder, *variable)
+        } else {
+            Some(checkpoint_kept::finding(*variable))
+        };
     }
     kept_on_object(run, &holder).or_else(|| bindings.into_iter().find_map(last_steps_result))
 }
@@ -40,7 +44,7 @@ fn kept_on_object<'a>(run: &Run<'a>, holder: &Holder<'_>) -> Option<Finding<'a>>
         .find(|node| node.is_written() && node.identities().into_iter().any(checkpoint_kept::is_load))?;
     let reads = attribute.reads();
     if reads.iter().any(|read| run.is_in_step(*read)) {
-        return None;
+        return unread_entry(run, holder, attribute);
     }
     let statement = attribute.statement();
     let last = statement
@@ -53,6 +57,35 @@ fn kept_on_object<'a>(run: &Run<'a>, holder: &Holder<'_>) -> Option<Finding<'a>>
         "loaded here, and never let go",
         format!("set {} to `None` once the state is restored", attribute.quoted()),
         last.finished_with(&format!("{} = None", attribute.text())).filter(|_| all_here).map(Fix::unsure),
+    ))
+}
+
+/// A checkpoint whose other entries, such as its settings, the steps do read.
+fn unread_entry<'a>(run: &Run<'a>, holder: &Holder<'_>, checkpoint: Node<'a>) -> Option<Finding<'a>> {
+    let mut below = holder.stops.iter().skip_while(|stop| stop.hop.name() != Some(checkpoint.name()));
+    let Hop::Key(key) = below.nth(1)?.hop else { return None };
+    let entry_of = |read: Node<'a>| {
+        let index = match read.method_call() {
+            Some(call) => call.positional(0).filter(|_| call.name() == "get"),
+            None => read.under(Kind::Subscript, Role::Value)?.child(Role::Index),
+        };
+        index.filter(|index| index.is(Kind::Text))
+    };
+    let mut reads = checkpoint.reads();
+    reads.retain(|read| entry_of(*read).is_none_or(|entry| entry.name() == key));
+    if reads.iter().any(|read| run.is_in_step(*read)) {
+        return None;
+    }
+    let statement = checkpoint.statement();
+    let entry = format!("{}[{key:?}]", checkpoint.text());
+    let all_here = reads.iter().all(|read| statement.parent().is_some_and(|block| block.contains(*read)));
+    let last = statement.onwards().filter(|later| reads.iter().any(|read| later.contains(*read))).last();
+    let edits = last.filter(|last| all_here && last.backward_passes().is_empty());
+    Some(Finding::of_run(
+        statement,
+        "loaded here, and never let go",
+        format!("`del {entry}` once the state is restored: the steps read only the other entries"),
+        edits.and_then(|last| last.finished_with(&format!("del {entry}"))).map(Fix::unsure),
     ))
 }
 
