@@ -1,12 +1,16 @@
-"""What watching costs, beside other profilers: interleaved runs, as ratios to the same loop unwatched.
+"""What watching costs, beside other profilers, as ratios to the same loop unwatched.
 
-Each program times its own loop, so imports are left out and censuses are not. `plain` runs twice in
-every round; its ratio to itself is the noise. With --instructions, callgrind counts the instructions
-of a long and a short loop, in the program's own process, and the ratio is of the differences.
+A shared machine's speed drifts within seconds, so all the programs of a round are alive at once and take
+turns, a few steps at a time. Each times its own turns: imports are left out, and pauses for a census
+are not. `plain` runs twice in every round; its ratio to itself is the noise.
+
+With --instructions, callgrind counts the instructions of a long and a short loop, in the program's own
+process, and the ratio is of the differences.
 """
 
 import argparse
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -18,7 +22,7 @@ PROGRAM = """
 import contextlib, os, sys, time, torch
 from torch import nn
 
-loop, steps, tool = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+loop, tool = sys.argv[1:]
 device = "cuda" if loop == "gpu" else "cpu"
 if loop == "cnn":
     shape, head = (16, 3, 32, 32), [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
@@ -31,17 +35,21 @@ if tool == "memory history":
     torch.cuda.memory._record_memory_history(max_entries=100_000)
 profiled = tool == "torch.profiler"
 with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nullcontext():
-    start = time.perf_counter()
-    for _ in range(steps):
-        loss = model(torch.randn(shape, device=device)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    print("seconds", time.perf_counter() - start, flush=True)
+    print("seconds 0", flush=True)
+    for steps in iter(sys.stdin.readline, ""):
+        start = time.perf_counter()
+        for _ in range(int(steps)):
+            loss = model(torch.randn(shape, device=device)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        print("seconds", time.perf_counter() - start, flush=True)
     if profiled:
         os._exit(0)  # Its report takes minutes, and is not counted.
 """
-STEPS = {"tiny": 8000, "cnn": 200, "gpu": 6000}
+STEPS = {"tiny": 20_000, "cnn": 600, "gpu": 12_000}
+TURNS = 100
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 PYTHON = [sys.executable]
 SIMULATED = ["whyoom", "run", "--simulate-gpu", "1GiB"]
 ON_CPU = {
@@ -56,23 +64,37 @@ UNRECORDED = [*SIMULATED, "--", "env", "-u", "WHYOOM_RECORDING", *PYTHON]
 ON_GPU = {"plain": UNRECORDED, "plain again": UNRECORDED, "whyoom": SIMULATED, "memory history": UNRECORDED}
 
 
-def run(command: list[str], folder: str) -> str:
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    if "seconds" not in done.stdout:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout + done.stderr
+def start(command: list[str], folder: str) -> subprocess.Popen[str]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, text=True, **pipes)
+
+
+def seconds_of_turn(program: subprocess.Popen[str]) -> float:
+    assert program.stdout
+    for line in program.stdout:
+        if line.startswith("seconds"):
+            return float(line.split()[1])
+    sys.exit(f"{program.args} failed")
+
+
+def play_round(loop: str, commands: dict[str, list[str]], folder: str) -> dict[str, float]:
+    programs = {tool: start([*command, "loop.py", loop, tool], folder) for tool, command in commands.items()}
+    seconds = {tool: seconds_of_turn(program) for tool, program in programs.items()}
+    for _ in range(TURNS):
+        for tool in random.sample(list(programs), len(programs)):
+            print(STEPS[loop] // TURNS, file=programs[tool].stdin, flush=True)
+            seconds[tool] += seconds_of_turn(programs[tool])
+    for program in programs.values():
+        program.communicate()
+    return seconds
 
 
 def timed(loop: str, rounds: int, peer_rounds: int, folder: str) -> None:
     tools = ON_GPU if loop == "gpu" else ON_CPU
     ratios: dict[str, list[float]] = {tool: [] for tool in tools}
-    for turn in range(rounds):
-        chosen = list(tools) if turn < peer_rounds else list(tools)[:3]
-        seconds = {}
-        for tool in chosen[turn % 3 :] + chosen[: turn % 3]:
-            output = run([*tools[tool], "loop.py", loop, str(STEPS[loop]), tool], folder)
-            seconds[tool] = float(re.findall(r"seconds (\S+)", output)[0])
+    for number in range(rounds):
+        chosen = tools if number < peer_rounds else dict(list(tools.items())[:3])
+        seconds = play_round(loop, chosen, folder)
         for tool in chosen:
             ratios[tool].append(seconds[tool] / seconds["plain"])
     for tool, values in list(ratios.items())[1:]:
@@ -89,8 +111,17 @@ def counted(loop: str, folder: str) -> None:
             "--callgrind-out-file=/dev/null",
             "--child-silent-after-fork=yes",
         ]
-        output = run([*prefix, *callgrind, *PYTHON, "loop.py", loop, str(steps), "none"], folder)
-        return int(re.findall(r"Collected : (\d+)", output)[0])
+        command = [*prefix, *callgrind, *PYTHON, "loop.py", loop, "none"]
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=ENVIRONMENT,
+            input=f"{steps}\n",
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        return int(re.findall(r"Collected : (\d+)", done.stderr)[0])
 
     short, long = STEPS[loop] // 40, STEPS[loop] // 8
     plain, watched = (
