@@ -2,8 +2,8 @@
 
     python benchmarks/check.py [PACKAGE ...]
 
-Use a release build (`make build`). The runs are interleaved, and ruff runs twice in each round: the
-ratio between its two timings shows how noisy the machine is.
+Use a release build (`make build PROFILE=--release`). The runs are interleaved, and ruff runs twice in
+each round: the ratio between its two timings shows how noisy the machine is.
 """
 
 import importlib.util

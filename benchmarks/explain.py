@@ -1,6 +1,7 @@
 """Times `whyoom explain` on snapshots of a million events, beside `pickle.load` merely reading them.
 
-Usage: python benchmarks/explain.py [ROUNDS]. It needs a release build (`make build`) and Linux.
+Usage: python benchmarks/explain.py [ROUNDS]
+It needs a release build (`make build PROFILE=--release`) and Linux.
 """
 
 import json

@@ -33,10 +33,14 @@ model = nn.Sequential(*layers)
 optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.001)
 if tool == "memory history":
     torch.cuda.memory._record_memory_history(max_entries=100_000)
+cores = sorted(os.sched_getaffinity(0))
 profiled = tool == "torch.profiler"
 with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nullcontext():
     print("seconds 0", flush=True)
-    for steps in iter(sys.stdin.readline, ""):
+    for turn, steps in enumerate(iter(sys.stdin.readline, "")):
+        # Cores differ in speed too, so every program begins this turn on the same one.
+        os.sched_setaffinity(0, [cores[turn % len(cores)]])
+        os.sched_setaffinity(0, cores)
         start = time.perf_counter()
         for _ in range(int(steps)):
             loss = model(torch.randn(shape, device=device)).square().mean()
@@ -77,13 +81,15 @@ def seconds_of_turn(program: subprocess.Popen[str]) -> float:
     sys.exit(f"{program.args} failed")
 
 
-def play_round(loop: str, commands: dict[str, list[str]], folder: str) -> dict[str, float]:
+def play_round(loop: str, commands: dict[str, list[str]], folder: str) -> dict[str, list[float]]:
     programs = {tool: start([*command, "loop.py", loop, tool], folder) for tool, command in commands.items()}
-    seconds = {tool: seconds_of_turn(program) for tool, program in programs.items()}
+    seconds: dict[str, list[float]] = {tool: [] for tool in programs}
+    for program in programs.values():
+        seconds_of_turn(program)  # It is ready.
     for _ in range(TURNS):
         for tool in random.sample(list(programs), len(programs)):
             print(STEPS[loop] // TURNS, file=programs[tool].stdin, flush=True)
-            seconds[tool] += seconds_of_turn(programs[tool])
+            seconds[tool].append(seconds_of_turn(programs[tool]))
     for program in programs.values():
         program.communicate()
     return seconds
@@ -91,16 +97,20 @@ def play_round(loop: str, commands: dict[str, list[str]], folder: str) -> dict[s
 
 def timed(loop: str, rounds: int, peer_rounds: int, folder: str) -> None:
     tools = ON_GPU if loop == "gpu" else ON_CPU
-    ratios: dict[str, list[float]] = {tool: [] for tool in tools}
+    wholes: dict[str, list[float]] = {tool: [] for tool in tools}
+    turns: dict[str, list[float]] = {tool: [] for tool in tools}
     for number in range(rounds):
         chosen = tools if number < peer_rounds else dict(list(tools.items())[:3])
         seconds = play_round(loop, chosen, folder)
         for tool in chosen:
-            ratios[tool].append(seconds[tool] / seconds["plain"])
-    for tool, values in list(ratios.items())[1:]:
+            wholes[tool].append(sum(seconds[tool]) / sum(seconds["plain"]))
+            turns[tool] += [own / plain for own, plain in zip(seconds[tool], seconds["plain"], strict=True)]
+    for tool, values in list(wholes.items())[1:]:
         if values:
-            spread = f"{min(values):.3f} to {max(values):.3f}, {len(values)} rounds"
-            print(f"{loop:5} {tool:15} {statistics.median(values):.3f}x ({spread})", flush=True)
+            whole = f"{statistics.median(values):.3f}x ({min(values):.3f} to {max(values):.3f})"
+            print(
+                f"{loop:5} {tool:15} {whole}, median turn {statistics.median(turns[tool]):.3f}x", flush=True
+            )
 
 
 def counted(loop: str, folder: str) -> None:
@@ -133,9 +143,9 @@ def counted(loop: str, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=list(STEPS), help=" ".join(STEPS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--peer-rounds", type=int, default=3, help="how many of the rounds include other tools"
+        "--peer-rounds", type=int, default=1, help="how many of the rounds include other tools"
     )
     parser.add_argument("--instructions", action="store_true")
     arguments = parser.parse_args()

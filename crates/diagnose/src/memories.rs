@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use whyoom_evidence::{Bytes, Device, HostSample, Memory, Process, Run, Span};
+use whyoom_evidence::{Device, HostSample, Memory, Process, Run, Span};
 
 use crate::causes::{growth_parts, spikes, stranded_bytes};
 use crate::peak::{self, Breakdown};

@@ -46,6 +46,7 @@ impl Chores {
         }
     }
 
+    #[cold]
     fn run_all(self) {
         if self.stop {
             return stop_program();

@@ -89,6 +89,8 @@ pub struct Ledger {
     pub tallest_rise: Bytes,
     /// Everything but the sites, the summit and the usual rises is kept up to date in here.
     pub memory: Memory,
+    /// No tall step that is kept rose less than this.
+    lowest_tall_rise: Bytes,
     reserved: Bytes,
     accounts: Vec<Account>,
     /// For each stack, 1 + the index of its account.
@@ -213,12 +215,17 @@ impl Ledger {
     fn module_index(&mut self, module: usize) -> u32 {
         match self.module_index.get(&module) {
             Some(&index) => index,
-            None if self.modules.len() == MOST_MODULES => 0,
-            None => {
-                self.modules.push((module, Balance::default()));
-                *self.module_index.entry(module).or_insert(self.modules.len() as u32 - 1)
-            }
+            None => self.add_module(module),
         }
+    }
+
+    #[cold]
+    fn add_module(&mut self, module: usize) -> u32 {
+        if self.modules.len() == MOST_MODULES {
+            return 0;
+        }
+        self.modules.push((module, Balance::default()));
+        *self.module_index.entry(module).or_insert(self.modules.len() as u32 - 1)
     }
 
     pub fn set_reserved(&mut self, reserved: Bytes) {
@@ -298,12 +305,14 @@ impl Ledger {
         let tall = &mut self.memory.tall_steps;
         if tall.len() < MOST_TALL_STEPS {
             tall.push(ended);
-        } else if rise > self.tallest_rise / 2
+        } else if rise > self.lowest_tall_rise.max(self.tallest_rise / 2)
             && let Some(lowest) = (0..tall.len()).rev().min_by_key(|&index| tall[index].rise())
-            && tall[lowest].rise() < rise
         {
-            tall.remove(lowest);
-            tall.push(ended);
+            self.lowest_tall_rise = tall[lowest].rise();
+            if self.lowest_tall_rise < rise {
+                tall.remove(lowest);
+                tall.push(ended);
+            }
         }
         self.tallest_rise = self.tallest_rise.max(rise);
     }
@@ -326,7 +335,7 @@ impl Ledger {
         self.memory.timeline.clear();
         self.memory.tall_steps.clear();
         self.rises.clear();
-        (self.coarseness, self.tallest_rise) = (0, 0);
+        (self.coarseness, self.tallest_rise, self.lowest_tall_rise) = (0, 0, 0);
     }
 
     fn moment(

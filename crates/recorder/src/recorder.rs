@@ -125,12 +125,15 @@ impl Recorder {
 
     #[inline]
     pub fn ledger(&mut self, device: Device) -> &mut Ledger {
-        let index =
-            self.ledgers.iter().position(|ledger| ledger.memory.device == device).unwrap_or_else(|| {
-                self.ledgers.push(Ledger::new(device));
-                self.ledgers.len() - 1
-            });
-        &mut self.ledgers[index]
+        match self.ledgers.iter().position(|ledger| ledger.memory.device == device) {
+            Some(index) => &mut self.ledgers[index],
+            None => self.open_ledger(device),
+        }
+    }
+
+    #[cold]
+    fn open_ledger(&mut self, device: Device) -> &mut Ledger {
+        self.ledgers.push_mut(Ledger::new(device))
     }
 
     #[inline]
@@ -255,6 +258,7 @@ impl Recorder {
         }
     }
 
+    #[cold]
     fn note_layouts(&mut self) {
         for ledger in &mut self.ledgers {
             ledger.memory.segments = self.segments.layout(ledger);
@@ -269,6 +273,7 @@ impl Recorder {
         due
     }
 
+    #[inline(never)]
     fn on_change(&mut self, change: Change, chores: &mut Chores) {
         if change.restarted {
             self.ledgers.iter_mut().for_each(Ledger::restart);
@@ -296,7 +301,7 @@ impl Recorder {
         chores.census = self.schedule.at_end_of_step(step, kind, self.level, worker, running);
         chores.census = chores.census.or_else(|| self.closer_look(step));
         chores.checkpoint = self.checkpoint_is_due(elapsed);
-        chores.count_epoch = self.steps.epoch_counter().is_some();
+        chores.count_epoch = self.steps.epoch_is_worth_reading();
 
         let counts = kind != PhaseKind::Plain
             || self.steps.marked.is_some()
@@ -308,6 +313,7 @@ impl Recorder {
     }
 
     /// Returns whether native growth has just come under suspicion.
+    #[cold]
     fn sample_host(&mut self, step: Step, elapsed: Duration, private: bool) -> bool {
         let cpu = &self.ledgers[0];
         let (tensors, mapped_tensors) = (cpu.live - cpu.mapped, cpu.mapped);

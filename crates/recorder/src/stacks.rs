@@ -30,6 +30,7 @@ pub struct StackTable {
     /// The index that `torch.multiprocessing.spawn` gave this process.
     pub spawned_rank: Option<u32>,
     places: FxHashMap<u64, Rc<Place>>,
+    latest: Option<(u64, Rc<Place>)>,
     codes: FxHashMap<Obj, Rc<Code>>,
     lines: FxHashMap<Line, u32>,
     nodes: FxHashMap<(StackId, u32), StackId>,
@@ -58,15 +59,22 @@ impl StackTable {
         if self.frames.is_empty() {
             return None;
         }
-        if let Some(place) = self.places.get(&hash) {
-            return Some(place.clone());
+        // Most operators allocate several times.
+        if self.latest.as_ref().is_none_or(|(known, _)| *known != hash) {
+            let place = self.places.get(&hash).cloned();
+            self.latest = Some((hash, place.unwrap_or_else(|| self.add(hash, layout, settings, steps))));
         }
+        self.latest.as_ref().map(|(_, place)| place.clone())
+    }
+
+    #[cold]
+    fn add(&mut self, hash: u64, layout: &Layout, settings: &Settings, steps: &mut Steps) -> Rc<Place> {
         if self.places.len() == MOST_PLACES {
             self.places.clear();
         }
         let place = Rc::new(self.resolve(layout, settings, steps));
         self.places.insert(hash, place.clone());
-        Some(place)
+        place
     }
 
     /// A variable of the latest reading.
@@ -81,6 +89,7 @@ impl StackTable {
     pub fn forget(&mut self, code: Obj) {
         if self.codes.remove(&code).is_some() {
             self.places.clear();
+            self.latest = None;
         }
     }
 
@@ -90,7 +99,6 @@ impl StackTable {
         self.unsaved.push((file, text));
     }
 
-    #[cold]
     fn resolve(&mut self, layout: &Layout, settings: &Settings, steps: &mut Steps) -> Place {
         self.serial += 1;
         let mut place = Place { serial: self.serial, ..Place::default() };

@@ -170,6 +170,13 @@ impl Steps {
         outer.info.counter.as_ref().filter(|_| outer.info.user && current.entries < current.counted.0.max(2))
     }
 
+    /// Reading that variable after every step would cost as much as several allocations.
+    pub fn epoch_is_worth_reading(&self) -> bool {
+        const LONG_EPOCH: Step = 32;
+        let is_short = self.step < LONG_EPOCH * Step::from(self.epoch());
+        self.epoch_counter().is_some() && (is_short || self.step.is_multiple_of(LONG_EPOCH / 4))
+    }
+
     /// Notes the address of the value that [`Self::epoch_counter`] has now.
     pub fn count_epoch(&mut self, value: usize) {
         if let Some(counted) = self.current.map(|id| &mut self.loops[id.0].counted).filter(|c| c.1 != value) {
@@ -234,6 +241,7 @@ impl Steps {
     }
 
     /// A loop has turned, or the stack has come from another loop.
+    #[inline(never)]
     fn moved(&mut self, from: Option<LoopId>, turned: Option<LoopId>, place: &Place, stayed: bool) {
         let building = matches!(place.activity, Some(Activity::BuildModule | Activity::LoadCheckpoint));
         if let Some(turned) = turned.filter(|_| !self.sure && !building) {
@@ -293,7 +301,16 @@ impl Steps {
     }
 
     /// Takes in that a model, loader or backward pass runs inside `innermost`.
+    #[inline(never)]
     fn weigh(&mut self, innermost: LoopId, activity: Activity, model: usize) {
+        // The usual case: a training loop is all that it can become.
+        if self.current == Some(innermost)
+            && self.training == self.current
+            && self.anchored
+            && activity != Activity::NextBatch
+        {
+            return;
+        }
         let candidates = || {
             self.chain(Some(innermost))
                 .filter(|&id| !self.loops[id.0].ruled_out && !self.is_within_a_batch(id))

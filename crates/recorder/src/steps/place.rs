@@ -123,6 +123,7 @@ impl Repeats {
     const LEARNING: usize = 4096;
     const STUTTER: usize = 3;
 
+    #[inline(never)]
     pub fn starts_again(&mut self, place: &Place, sighting: Sighting, same_call: bool) -> bool {
         if !same_call {
             self.order.clear();
