@@ -94,6 +94,11 @@ impl Document {
         }
     }
 
+    /// A cell that could not be read may use what a patch changes, so then no patch is safe.
+    fn is_read_whole(&self) -> bool {
+        self.notebook.as_ref().is_none_or(|notebook| notebook.broken.is_empty())
+    }
+
     /// What the rules find. `path` is the file's name in patches.
     pub fn review(&self, rules: &[Rule], path: &str) -> Review {
         let mut review = Review::default();
@@ -111,7 +116,7 @@ impl Document {
                 advice: found.advice,
                 patch: found.fix.and_then(|fix| {
                     let patched = self.holding(apply_edits(program, &fix.edits))?;
-                    Some((unified_diff(path, &self.text, &patched), fix.safe))
+                    Some((unified_diff(path, &self.text, &patched), fix.safe && self.is_read_whole()))
                 }),
             })),
         });
@@ -123,7 +128,9 @@ impl Document {
     pub fn mended(&self, rules: &[Rule], unsafe_too: bool) -> Option<(Vec<u8>, usize)> {
         let (program, count) =
             self.with_program(rules, |checker, program| checker.fix(program, unsafe_too)).ok()?;
-        let text = self.holding(program).filter(|_| count > 0 && self.round_trips)?;
+        let text = self
+            .holding(program)
+            .filter(|_| count > 0 && self.round_trips && (unsafe_too || self.is_read_whole()))?;
         let (bytes, _, lossy) = self.encoding.encode(&text);
         (!lossy).then(|| (bytes.into_owned(), count))
     }

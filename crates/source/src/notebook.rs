@@ -11,7 +11,7 @@ use crate::syntax::{Code, Unreadable};
 /// Stands between cells. It is a comment that no one would type.
 const BOUNDARY: &str = "\n#\u{10fffd}\n";
 /// Cell magics whose cell is Python that runs in the notebook's namespace.
-const PYTHON_MAGICS: &[&str] = &["time", "timeit", "capture", "prun", "debug", "memit", "wandb"];
+const PYTHON_MAGICS: &[&str] = &["time", "timeit", "capture", "prun", "debug", "memit", "wandb", "whyoom"];
 /// Magics that IPython accepts without their `%`.
 const BARE_MAGICS: &[&str] =
     &["pip", "conda", "cd", "ls", "cat", "mkdir", "rm", "cp", "mv", "run", "env", "matplotlib", "load_ext"];

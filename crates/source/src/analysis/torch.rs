@@ -186,6 +186,7 @@ impl<'a> Node<'a> {
     pub fn is_array(self) -> bool {
         let chain = closure(self, |node| match node.kind() {
             Kind::Subscript => Vec::from_iter(node.value()),
+            Kind::Call if SHARES_STORAGE.contains(&node.name()) => Vec::from_iter(node.receiver()),
             _ => node.identities(),
         });
         chain

@@ -106,7 +106,7 @@ pub(crate) fn finding(variable: Node<'_>) -> Finding<'_> {
     let fix = last_use(variable).filter(|last| last.backward_passes().is_empty()).and_then(|last| {
         let bound = |part: &Node| *part == variable || part.always_runs_before(last) || *part == last;
         let names: Vec<_> = sharers(variable).into_iter().filter(bound).map(Node::name).collect();
-        let certain = variable.always_runs_before(last) || last.is(Kind::Effect) || last.is(Kind::Assign);
+        let certain = variable.always_runs_before(last) || variable.statement() == last;
         let line = if certain {
             format!("del {}", names.join(", "))
         } else {

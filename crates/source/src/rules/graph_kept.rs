@@ -105,6 +105,29 @@ pub(crate) fn items(value: Node<'_>) -> Vec<Node<'_>> {
     }
 }
 
+const GIVE_TUPLES: &[&str] = &[
+    "topk",
+    "sort",
+    "split",
+    "chunk",
+    "unbind",
+    "kthvalue",
+    "mode",
+    "cummax",
+    "cummin",
+    "aminmax",
+    "std_mean",
+    "var_mean",
+    "meshgrid",
+    "svd",
+    "qr",
+    "eig",
+    "eigh",
+    "slogdet",
+    "grad",
+    "tensor_split",
+];
+
 /// Whether this is sure to be one tensor, rather than a tuple or a model's output object.
 pub(crate) fn is_tensor(value: Node<'_>) -> bool {
     let shows = |node: &Node| match node.kind() {
@@ -122,7 +145,13 @@ pub(crate) fn is_tensor(value: Node<'_>) -> bool {
                     .any(|read| read.method_call().is_some_and(|call| call.is_call(&["backward", "item"])))
         }
     };
-    value.identities().iter().any(shows)
+    let is_other = |node: &Node| match node.kind() {
+        Kind::Constant | Kind::Tuple | Kind::List => true,
+        Kind::Call if node.is_call(&["max", "min", "median"]) => node.arguments().count() > 1,
+        _ => node.is_call(GIVE_TUPLES),
+    };
+    let identities = value.identities();
+    identities.iter().any(shows) && !identities.iter().any(is_other)
 }
 
 /// Detaches a value; or, in a helper that is also given plain numbers, the arguments that have a graph.

@@ -106,3 +106,26 @@ fn a_name_used_without_end_is_refused() {
         Rule::GraphKept.examples().0.replace("print(total)", &format!("print({})", "total, ".repeat(20_000)));
     assert_eq!(CHECKER.check(&text), Err(whyoom_source::Unreadable::TooTangled));
 }
+
+#[test]
+fn safe_patches_do_not_break_the_program() {
+    let training = |body: &str| {
+        format!(
+            "import torch\nimport torch.nn.functional as F\nmodel = torch.nn.Linear(2, 2)\ntotal, kept = 0, []\n\
+             for x, y in loader:\n    model(x).sum().backward()\n    {body}\n"
+        )
+    };
+    let float_or_tensor =
+        "extra = 0.0\n    if y:\n        extra = F.mse_loss(model(x), y)\n    total += extra";
+    for body in
+        [float_or_tensor, "kept.append(torch.topk(model(x), 5))", "kept.append(torch.max(model(x), 1))"]
+    {
+        assert_eq!(CHECKER.fix(&training(body), false).unwrap().1, 0, "{body}");
+    }
+    let array = training("kept.append(model(x).hidden[:, 0].detach().numpy().squeeze())");
+    assert!(CHECKER.fix(&array, false).unwrap().0.contains(".squeeze().copy()"));
+    let resumed = "import torch\nif resume:\n    saved = torch.load(path, map_location='cuda')\n    \
+                   model.load_state_dict(saved['model'])\nstart = saved['epoch'] if resume else 0\n\
+                   for x in loader:\n    model(x).backward()\n";
+    assert!(!CHECKER.fix(resumed, false).unwrap().0.contains("del saved"));
+}
