@@ -74,6 +74,8 @@ def test_nothing_changes_whoever_writes_and_wherever(shop, tmp_path_factory, sha
             assert safetensors.torch.load_file("best.pt")["weight"].sum() == 2
             numpy.memmap("old.pt", mode="r+")[0] = ord("P")
             assert open("old.pt").read() == "Precious\\n"
+            os.chmod("/proc/self/cwd/log.txt", 0o600)
+            os.utime(f"/dev/fd/{{os.open('.', os.O_RDONLY)}}/log.txt")
             sqlite3.connect("new.db").executescript("create table losses (loss)")
             script = "echo more >> log.txt; sed -i s/more/less/ log.txt; rm old.pt; tar cf new.tar log.txt"
             subprocess.run(script, shell=True, check=True, env={{"PATH": os.environ["PATH"]}})

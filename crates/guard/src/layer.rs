@@ -178,6 +178,17 @@ pub fn find(folder: c_int, name: Name, links: Links) -> Result<Found> {
     }
 }
 
+/// Where a path such as `/proc/self/cwd/name` or `/dev/fd/3/name` comes out among ordinary files.
+fn behind_kernel_link(path: &[u8]) -> Option<Path> {
+    let slashes = (1..path.len().saturating_sub(1)).filter(|&at| path[at] == b'/');
+    slashes.map(|at| path.split_at(at)).find_map(|(link, rest)| {
+        let mut names = link.rsplit(|&byte| byte == b'/');
+        (matches!(names.next()?, b"cwd" | b"root") || names.next()? == b"fd").then_some(())?;
+        let folder = Path::link_target(Path::join(&[link]).ok()?.c()).ok().filter(Path::names_a_file)?;
+        Path::join(&[folder.bytes(), rest]).ok()
+    })
+}
+
 fn walk(guard: &'static Guard, mut whole: Path, links: Links) -> Result<Found> {
     let mut followed = 0;
     'again: loop {
@@ -204,7 +215,12 @@ fn walk(guard: &'static Guard, mut whole: Path, links: Links) -> Result<Found> {
                 && !rest.split(|&byte| byte == b'/').any(|part| part == b"..")
             {
                 place.path.push(rest)?;
-                return Ok(Found::Real(place.path));
+                let Some(behind) = behind_kernel_link(place.path.bytes()).filter(|_| followed < MOST_LINKS)
+                else {
+                    return Ok(Found::Real(place.path));
+                };
+                (whole, followed) = (behind, followed + 1);
+                continue 'again;
             }
             place.look()?;
             if place.kind() == Some(S_IFLNK) && (links == Links::Follow || !rest.is_empty()) {
