@@ -1,5 +1,6 @@
 """What a rerun changes inside the program. `crates/cli/src/rerun` asks for it, and reads what it leaves."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -29,7 +30,9 @@ def after_torch_import() -> None:
 
 
 def _leave(name: str, data: bytes) -> None:
-    with open(os.path.join(os.environ["WHYOOM_RECORDING"], name), "ab", buffering=0) as file:
+    """If the folder is full or gone, the recorder says so, and the program must go on."""
+    path = os.path.join(os.environ["WHYOOM_RECORDING"], name)
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
         file.write(data)
 
 

@@ -8,7 +8,7 @@ mod progress;
 mod strays;
 pub mod verify;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::process::Stdio;
@@ -72,11 +72,6 @@ impl Reruns {
         let folder = temporary.path().canonicalize().context(remedy)?;
         let rehearsal = Rehearsal::prepare(&self.options, &self.installation, &folder)?;
         for (path, rewrite) in &condition.change.files {
-            ensure!(
-                fs::read(path).is_ok_and(|bytes| bytes == rewrite.original.as_bytes()),
-                "cannot patch {}: it has changed since the program read it, or is not UTF-8",
-                path.display()
-            );
             rehearsal.replace_file(path, &rewrite.patched)?;
         }
 

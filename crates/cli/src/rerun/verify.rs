@@ -52,6 +52,7 @@ impl Verify {
         let (duration, was_interrupted) =
             (Some(patience(first.job.seconds)), signals::interruption().is_some());
         let mut verifier = Verifier::new(experiment::trial(first, folder), !self.reruns.options.allow_writes);
+        verifier.is_intact = |path, text| std::fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes());
         let finished = verifier.run(&mut |Request { purpose, change, steps }| {
             let (change, experiment, limits) =
                 (change.clone(), self.losses.clone(), Limits { steps, duration });

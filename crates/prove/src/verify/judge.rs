@@ -82,6 +82,13 @@ pub fn judge(finding: &Finding, before: &Trial, after: &Trial) -> Verification {
     }
 
     let got_past = ended_the_run(finding, before);
+    // A later failure is another problem only if the rerun's own diagnosis says what it is.
+    let is_explained = after.report.findings.iter().any(|other| ended_the_run(other, after));
+    let later_failure = after.failure().filter(|_| got_past);
+    if let Some(failure) = later_failure.as_ref().filter(|_| !is_explained) {
+        let summary = format!("it got past where it had failed, but then {failure}");
+        return verification(Outcome::Inconclusive, summary, None);
+    }
     let cured = match readings {
         // Where it ran out of memory at once, what it would have needed is not known.
         _ if got_past && finding.bytes_per_step.is_none() => Some(true),
@@ -97,6 +104,7 @@ pub fn judge(finding: &Finding, before: &Trial, after: &Trial) -> Verification {
     };
     if got_past {
         clauses.push(format!("it ran {}, past where it had failed", count(after.whole_steps(), "step")));
+        clauses.extend(later_failure.map(|failure| format!("then it {failure}")));
     }
     match result {
         Outcome::NoEffect if clauses.is_empty() || cured == Some(true) => {

@@ -5,6 +5,8 @@ mod judge;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 pub use change::{Change, Rewrite};
 use judge::{is_same, judge};
 use whyoom_diagnose::{Finding, Losses, Outcome, Report, Verification};
@@ -29,6 +31,8 @@ pub struct Verifier {
     pub report: Report,
     /// The fixes that worked.
     pub proven: Change,
+    /// Whether a file still has this text, byte for byte, and so can be patched.
+    pub is_intact: fn(&Path, &str) -> bool,
     /// The run with those fixes, and another like it if one has been needed.
     current: Trial,
     control: Option<Trial>,
@@ -41,7 +45,14 @@ impl Verifier {
     /// `same_files` is whether every run is kept from changing the files that the next one finds.
     pub fn new(first: Trial, same_files: bool) -> Verifier {
         let report = first.report.clone();
-        Verifier { report, proven: Change::default(), current: first, control: None, same_files }
+        Verifier {
+            report,
+            proven: Change::default(),
+            is_intact: |_, _| true,
+            current: first,
+            control: None,
+            same_files,
+        }
     }
 
     pub fn run<E>(&mut self, rerun: Rerun<E>) -> Result<(), E> {
@@ -62,7 +73,16 @@ impl Verifier {
     }
 
     fn try_fixes<E>(&mut self, index: usize, finding: &Finding, rerun: Rerun<E>) -> Result<(), E> {
-        let patched = finding.patch.as_ref().map(|patch| self.proven.with_patch(patch, &self.current.run));
+        let patched = finding.patch.as_ref().map(|patch| {
+            let change = self.proven.with_patch(patch, &self.current.run)?;
+            match change.files.iter().find(|(path, file)| !(self.is_intact)(path, &file.original)) {
+                Some((path, _)) => Err(format!(
+                    "cannot patch {}: it has changed since the program read it, or is not UTF-8",
+                    path.display()
+                )),
+                None => Ok(change),
+            }
+        });
         let set = (!finding.settings.is_empty()).then(|| Ok(self.proven.with_settings(finding)));
         let has_both = patched.is_some() && set.is_some();
         let at =

@@ -81,6 +81,7 @@ fn a_rerun_must_get_past_the_step_that_ran_out_of_memory() {
     let mut stopped = flat(49);
     stopped.run.job.ending = Some(Ending::Stopped);
     assert_eq!(verdict(first.clone(), vec![stopped]).result, Outcome::Inconclusive);
+    assert_eq!(verdict(first.clone(), vec![flat(52).raising("TypeError")]).result, Outcome::Inconclusive);
     assert_eq!(verify(first, vec![flat(62)]).proven.settings.len(), 1);
 }
 
@@ -110,4 +111,12 @@ fn a_problem_that_a_fix_uncovers_is_fixed_on_top_of_it() {
     assert_eq!(results.collect::<Vec<_>>(), [Outcome::Fixed; 2]);
     let rewrite = Rewrite { original: SOURCE.into(), patched: "a = 0\nb = 0\n".into() };
     assert_eq!(verifier.proven.files, [("/home/my train.py".into(), rewrite)].into());
+}
+
+#[test]
+fn a_file_that_cannot_be_patched_is_inconclusive() {
+    let mut verifier = Verifier::new(leaking(SOURCE, "a", 1), true);
+    verifier.is_intact = |_, _| false;
+    verifier.run(&mut |_| Err("no rerun is needed")).unwrap();
+    assert_eq!(verifier.report.findings[0].verification.as_ref().unwrap().result, Outcome::Inconclusive);
 }
