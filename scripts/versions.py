@@ -45,7 +45,7 @@ def check(version: str, wheel: str) -> tuple[str, bool]:
     torch, _, cuda = subprocess.check_output([python, "-c", DESCRIBE], text=True).strip().partition(" ")
     results = ENVIRONMENTS / f"{version}.xml"
     chosen = ["-m", "versions", *([] if cuda else ["-k", "not cuda and not gpu"])]
-    files = [f"tests/test_{name}.py" for name in ("cases", "cuda", "faults")]
+    files = [f"tests/test_{name}.py" for name in ("api", "cases", "cuda", "faults", "isolate", "verify")]
     done = subprocess.run(
         [python, "-m", "pytest", "-q", "-n", "2", f"--junitxml={results}", *chosen, *files], cwd=ROOT
     )

@@ -145,6 +145,26 @@ def test_marked_steps_and_workers(shop):
     assert told["stderr"] == ""
 
 
+def test_a_block_may_be_what_imports_torch_under_whyoom_run(shop):
+    told = run(shop, "with whyoom.watch() as w: train(True)\ntell(block=w.report)", "whyoom", "run")
+    assert_leak(shop, told["block"])
+    assert "train(): kept[*]" in told["stderr"]
+
+
+def test_a_block_after_the_run_has_stopped_recording(shop):
+    program = """
+        import os, shutil
+        shutil.rmtree(os.environ["WHYOOM_RECORDING"])
+        train(False)
+        with whyoom.watch() as w:
+            train(True)
+            exec("def short_lived(): pass", {})
+        tell(block=w.report)
+    """
+    assert_leak(shop, run(shop, program, "whyoom", "run")["block"])
+
+
+@pytest.mark.versions
 def test_why_and_top(shop):
     told = run(
         shop,

@@ -12,6 +12,7 @@ except ImportError:
     import tomli as tomllib
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
 SCHEMA = json.loads(next((ROOT / "docs").glob("*.schema.json")).read_text())
 # Between them, these read every layout that differs between versions.
 ON_EVERY_VERSION = {
@@ -29,7 +30,7 @@ ON_EVERY_VERSION = {
 
 
 def programs():
-    for path in sorted((ROOT / "tests" / "cases").glob("*/expect.toml")):
+    for path in sorted(CASES.glob("*/expect.toml")):
         expect = tomllib.loads(path.read_text())
         for script in sorted(path.parent.glob("*.py")):
             name = f"{path.parent.name}-{script.stem}"
@@ -43,6 +44,20 @@ def programs():
             yield pytest.param(
                 script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", sorted(CASES.glob("*/bad.py")), ids=lambda script: script.parent.name)
+def test_what_check_patches_is_healthy(shop, case):
+    expect = tomllib.loads(case.with_name("expect.toml").read_text())
+    script = shop.write("train.py", case.read_text())
+    patch = shop.whyoom("check", "--diff", "train.py").stdout
+    if not patch:
+        pytest.skip("check has no patch for it")
+    shop.call("git", "apply", input=patch, check=True)
+    flags = ["--simulate-gpu", expect.get("gpu", "8GiB")] if "cuda" in expect["needs"] else []
+    done = shop.diagnose(script.read_text(), *flags)
+    assert (done.returncode, done.report["verdict"]) == (0, "healthy"), done.stderr
 
 
 @pytest.mark.parametrize(("script", "expect", "flags"), list(programs()))

@@ -160,6 +160,14 @@ def test_only_the_leaking_rank_of_a_torchrun_is_accused(shop):
     assert "rank 1 stands out" in done.stderr
 
 
+@pytest.mark.parametrize("launch", ["accelerate launch --cpu train.py", "sh job.sh"])
+def test_other_launchers(shop, launch):
+    shop.write("train.py", RANKS.format(leaking=[0], start="train(0)"))
+    shop.write("job.sh", "python train.py && echo done\n")
+    done = shop.whyoom("run", "--", *launch.split())
+    assert done.returncode == 0 and "held by  train(): kept[*]" in done.stderr, done.stderr
+
+
 def test_children_of_mp_spawn_have_ranks_and_one_finding(shop):
     report = shop.diagnose(
         RANKS.format(leaking=[0, 1], start="torch.multiprocessing.spawn(train, nprocs=2)")

@@ -21,7 +21,7 @@ def isolate(shop, script, *flags):
 @pytest.mark.parametrize(
     ("case", "steps", "place", "cure"),
     [
-        ("packet-features-ctypes", 100, "data-pipeline", "one-batch"),
+        pytest.param("packet-features-ctypes", 100, "data-pipeline", "one-batch", marks=pytest.mark.versions),
         ("nearest-neighbour-search", 400, "malloc", "trim-malloc"),
         ("variable-length-vocoder", 80, "onednn", "no-onednn-cache"),
     ],

@@ -90,6 +90,12 @@ def test_markers_on_a_simulated_gpu_whose_writes_are_dropped(shop):
     assert not (shop.folder / "checkpoint.txt").exists()
 
 
+def test_a_limit_that_cannot_be_measured_does_not_pass(shop):
+    shop.write("test_model.py", SUITE)
+    done = shop.call("pytest", "-k", "within", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert done.returncode == 1 and "memory_limit cannot judge this test" in done.stdout
+
+
 def test_unmarked_tests_load_nothing(shop):
     shop.write(
         "test_plain.py",

@@ -6,6 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
+
 # It keeps a view of 1 MiB each step, and would have nothing left to do if it found its own last checkpoint.
 RESUMING = """
     import os
@@ -33,6 +35,7 @@ def verify(shop, sabotage=""):
     return done, done.report["findings"][0]["verification"]
 
 
+@pytest.mark.versions
 def test_a_patch_is_proved_and_git_applies_it(shop):
     done, verification = verify(shop)
     assert (verification["result"], verification["losses"], verification["steps"]) == ("fixed", "same", 70)

@@ -108,6 +108,7 @@ impl Outcome {
         let details = Report { summary: String::new(), ..self.0.report.clone() };
         (!lines.is_empty())
             .then(|| format!("{}\n\n{}", lines.join("\n"), terminal::details(&details, inline::PLAIN)))
+            .or_else(|| self.0.blind_spot())
     }
 }
 

@@ -43,9 +43,16 @@ impl Wishes {
     #[inline]
     pub fn run(self) {
         self.0.run();
-        for (depth, order) in self.1 {
-            let _ = std::panic::catch_unwind(|| errands::take_census_at(depth, order));
+        if !self.1.is_empty() {
+            take_censuses(self.1);
         }
+    }
+}
+
+#[cold]
+fn take_censuses(orders: Vec<(usize, Order)>) {
+    for (depth, order) in orders {
+        let _ = std::panic::catch_unwind(|| errands::take_census_at(depth, order));
     }
 }
 
@@ -59,14 +66,22 @@ impl From<()> for Chores {
 #[inline]
 pub fn each<T: Into<Chores>>(work: impl Fn(&mut Recorder) -> T) -> Wishes {
     with(|outermost| {
-        let mut wishes = Wishes(work(outermost).into(), Vec::new());
-        let (mut next, mut depth) = (outermost.inner.as_deref_mut(), 1);
-        while let Some(recorder) = next {
-            wishes.1.extend(work(recorder).into().census.map(|order| (depth, order)));
-            (next, depth) = (recorder.inner.as_deref_mut(), depth + 1);
-        }
-        wishes
+        let chores = work(outermost).into();
+        Wishes(chores, outermost.inner.as_deref_mut().map_or_else(Vec::new, |inner| each_inner(inner, &work)))
     })
+}
+
+#[cold]
+fn each_inner<T: Into<Chores>>(
+    first: &mut Recorder,
+    work: &dyn Fn(&mut Recorder) -> T,
+) -> Vec<(usize, Order)> {
+    let (mut next, mut depth, mut orders) = (Some(first), 1, Vec::new());
+    while let Some(recorder) = next {
+        orders.extend(work(recorder).into().census.map(|order| (depth, order)));
+        (next, depth) = (recorder.inner.as_deref_mut(), depth + 1);
+    }
+    orders
 }
 
 impl Recorder {
@@ -115,11 +130,17 @@ impl Recorder {
 /// Starts to record a block, which is known from then on by its folder. Needs the GIL.
 pub fn enter(settings: Settings, segments: &[OldSegment]) {
     let layout = Layout::detect();
+    // `whyoom run` starts when torch is imported, which this block may be about to do.
+    if RECORDER.lock().is_none() {
+        Settings::from_environment(settings.library_folders.clone()).map(crate::start);
+    }
     let is_outermost = crate::start(settings.clone());
     hooks::MEASURED.store(0, Ordering::Relaxed);
     with(|outermost| {
         if !is_outermost {
-            outermost.innermost().inner = Some(Box::new(Recorder::new(settings, layout)));
+            let mut inner = Recorder::new(settings, layout);
+            inner.process.gaps = outermost.process.gaps.clone();
+            outermost.innermost().inner = Some(Box::new(inner));
         }
         let recorder = outermost.innermost();
         segments.iter().for_each(|segment| recorder.inherit(segment));

@@ -91,6 +91,8 @@ fn redirect<const N: usize>(library: Option<&Library>, hooks: [(&Original, *cons
 
 /// Hooks a freshly imported torch, and returns what will be missing. Needs the GIL.
 pub fn install() -> Vec<String> {
+    // A recording that was cut short leaves its hooks behind, and they must not become their own originals.
+    remove();
     let libraries = got::libraries();
     let named = |name: &str| libraries.iter().find(|library| library.name() == name);
     let mut gaps = Vec::new();

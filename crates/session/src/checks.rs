@@ -1,6 +1,6 @@
 //! What a test's markers ask of a report.
 
-use whyoom_diagnose::{Cause, Finding, MemoryReport, Report, Verdict};
+use whyoom_diagnose::{Cause, Finding, MemoryReport, NoteKind, Report, Verdict};
 use whyoom_evidence::units::size;
 use whyoom_evidence::{Bytes, Device};
 
@@ -30,6 +30,13 @@ impl Outcome {
                 self.report.summary
             )
         })
+    }
+
+    /// Why a peak may have gone unmeasured, if it may.
+    pub fn blind_spot(&self) -> Option<String> {
+        let mut gaps = self.report.notes.iter().filter(|note| note.kind == NoteKind::Missing);
+        let gap = gaps.find(|gap| gap.message.contains("not seen") || gap.message.contains("stopped"))?;
+        Some(format!("memory_limit cannot judge this test: {}", gap.message))
     }
 
     /// A sentence on each device whose tensors rose more than `limit` above where they began.
