@@ -73,7 +73,7 @@ impl TorchDevice {
 }
 
 /// Whether all of these hooks could be put into `library`. It is all or none.
-fn redirect<const N: usize>(library: Option<&Library>, hooks: [(&Original, *const ()); N]) -> bool {
+pub fn redirect<const N: usize>(library: Option<&Library>, hooks: [(&Original, *const ()); N]) -> bool {
     let Some(library) = library else { return false };
     let slots = library.slots(hooks.map(|(original, _)| original.name));
     let targets = hooks.map(|(original, _)| library.resolve(original.name));

@@ -2,7 +2,7 @@
 //! once such growth is suspected are libraries' calls to malloc redirected, and then only sampled.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -101,26 +101,40 @@ static CALLOC: Original = Original::new(c"calloc");
 static REALLOC: Original = Original::new(c"realloc");
 static ALIGNED_ALLOC: Original = Original::new(c"aligned_alloc");
 static POSIX_MEMALIGN: Original = Original::new(c"posix_memalign");
+static STRDUP: Original = Original::new(c"strdup");
+static STRNDUP: Original = Original::new(c"strndup");
+static FFI_CALL: Original = Original::new(c"ffi_call");
 
-/// Redirects every loaded library's calls to malloc.
-pub fn watch_malloc() {
-    let hooks: [(&Original, *const ()); 6] = [
+fn hooks() -> [(&'static Original, *const ()); 8] {
+    [
         (&FREE, free as _),
         (&MALLOC, malloc as _),
         (&CALLOC, calloc as _),
         (&REALLOC, realloc as _),
         (&ALIGNED_ALLOC, aligned_alloc as _),
         (&POSIX_MEMALIGN, posix_memalign as _),
-    ];
+        (&STRDUP, strdup as _),
+        (&STRNDUP, strndup as _),
+    ]
+}
+
+/// Redirects every loaded library's calls to malloc.
+pub fn watch_malloc() {
+    let hooks = hooks();
     let libraries: Vec<_> = got::libraries().into_iter().filter_map(got::Library::pinned).collect();
     for (original, _) in hooks {
         let Some(address) = libraries.first().and_then(|first| first.resolve(original.name)) else { return };
         original.set(address);
     }
-    let name =
-        |library: &got::Library| if library.name().is_empty() { "python" } else { library.name() }.to_owned();
+    let name = |library: &got::Library| match library.name() {
+        "" => "python".to_owned(),
+        name if name.starts_with("libffi") => "libc (through ctypes)".to_owned(),
+        name => name.to_owned(),
+    };
     let ranges = libraries.iter().map(|library| (library.range.clone(), name(library))).collect();
     with(|recorder| recorder.native.libraries = ranges);
+    let ctypes = libraries.iter().find(|library| library.name().starts_with("_ctypes."));
+    crate::hooks::redirect(ctypes, [(&FFI_CALL, ffi_call as _)]);
 
     // The unwinder and the loader run inside the hooks, and so does the recorder itself.
     let exempt = |name: &str| {
@@ -229,6 +243,38 @@ unsafe extern "C" fn posix_memalign(address: *mut usize, alignment: usize, size:
             allocated(*address, size);
         }
         status
+    }
+}
+
+/// Counts a string that the C library has made. Its own calls to malloc are not redirected.
+///
+/// # Safety
+/// `copy` must be null or a C string.
+unsafe fn copied(copy: *mut c_char) -> *mut c_char {
+    if !copy.is_null() {
+        // SAFETY: the caller's promise.
+        allocated(copy as usize, unsafe { libc::strlen(copy) } + 1);
+    }
+    copy
+}
+
+unsafe extern "C" fn strdup(text: usize) -> *mut c_char {
+    // SAFETY: the original, with its own arguments.
+    unsafe { copied(STRDUP.get::<unsafe extern "C" fn(usize) -> *mut c_char>()(text)) }
+}
+
+unsafe extern "C" fn strndup(text: usize, most: usize) -> *mut c_char {
+    // SAFETY: the original, with its own arguments.
+    unsafe { copied(STRNDUP.get::<unsafe extern "C" fn(usize, usize) -> *mut c_char>()(text, most)) }
+}
+
+/// ctypes calls a function by its address, past every slot.
+unsafe extern "C-unwind" fn ffi_call(interface: usize, function: usize, result: usize, arguments: usize) {
+    type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize);
+    let hook = hooks().into_iter().find(|(original, _)| original.address() == function);
+    // SAFETY: the original, with its own arguments, or with a hook of the function's type in its place.
+    unsafe {
+        FFI_CALL.get::<Call>()(interface, hook.map_or(function, |hook| hook.1 as usize), result, arguments)
     }
 }
 

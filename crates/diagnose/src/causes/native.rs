@@ -11,6 +11,8 @@ use crate::{Cause, Finding, Setting};
 
 /// Free space, or the heap in use, is the cause when it grew by this part of the growth.
 const MAIN_SHARE: f64 = 0.5;
+/// Samples of less than this part of the growth are some other library's ordinary blocks.
+const SAMPLED_SHARE: f64 = 0.05;
 /// oneDNN maps 256 KiB or so for each kernel that it generates. This much more means that shapes keep
 /// changing; a second batch size adds far less.
 const NEW_KERNELS: Bytes = 16 * MIB;
@@ -51,7 +53,7 @@ pub fn explain(scene: &Scene, trend: &Trend, in_use: Bytes, free: Bytes) -> Opti
         }
         fragmentation(scene, &mut finding, free);
     } else if share(in_use, trend.bytes) >= MAIN_SHARE {
-        library(scene, &mut finding);
+        library(scene, &mut finding, trend);
     } else if fills_a_buffer(scene, trend) {
         return None;
     } else {
@@ -113,16 +115,20 @@ fn kernel_cache(scene: &Scene, finding: &mut Finding) {
     }
 }
 
-fn library(scene: &Scene, finding: &mut Finding) {
+fn library(scene: &Scene, finding: &mut Finding, trend: &Trend) {
     let sites = &scene.process.native;
-    let Some(largest) = sites.first() else {
-        finding.details.push("The heap in use grows and no Python object accounts for it; the run was too short to see who allocates.".into());
+    let sampled = total(sites.iter().map(|site| site.bytes));
+    let Some(largest) = sites.first().filter(|_| share(sampled, trend.bytes) >= SAMPLED_SHARE) else {
+        finding.details.push(
+            "The heap in use grows and no Python object accounts for it; who allocates it was not seen."
+                .into(),
+        );
         finding.advice = "run the program for longer, or run `whyoom isolate` on it".into();
         return;
     };
     let by_library =
         total(sites.iter().filter(|site| site.library == largest.library).map(|site| site.bytes));
-    let percent = (100.0 * share(by_library, total(sites.iter().map(|site| site.bytes)))).round();
+    let percent = (100.0 * share(by_library, sampled)).round();
     finding.holder = Some(largest.library.clone());
     finding.details.push(format!(
         "{percent}% of the sampled memory that was never freed was allocated by {}.",
