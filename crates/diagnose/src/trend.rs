@@ -10,6 +10,8 @@ const FEWEST_RISES: usize = 3;
 const TOOTH_SHARE: f64 = 0.125;
 /// Growth has all but stopped when the last third of the steps brings less than this part of it.
 const LAST_THIRD_SHARE: f64 = 0.08;
+/// The last of the growth, up to this part of it, does not show that it goes on.
+const CREEP_SHARE: f64 = 0.03;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shape {
@@ -154,12 +156,22 @@ fn steady(first: Point, later: &[Point], end: Step, precision: Precision) -> Opt
     rises.iter_mut().filter(is_jump).for_each(|rise| rise.1 = usual);
 
     let (bytes, until) = (rises.iter().map(|rise| rise.1).sum::<Bytes>(), rises.last()?.0);
-    let longest_gap = rises.windows(2).map(|pair| pair[1].0.saturating_sub(pair[0].0)).max()?;
+    // Resident memory creeps on a little after whatever filled it has stopped.
+    let (mut left, creep) =
+        (bytes, if precision == Precision::Noisy { scale(bytes, CREEP_SHARE) } else { 0 });
+    let is_main = |rise: &&(Step, Bytes, Step)| {
+        let before = left;
+        left -= rise.1;
+        before > creep
+    };
+    let main = &rises[..rises.iter().take_while(is_main).count().max(FEWEST_RISES)];
+    let main_end = main.last()?.0;
+    let longest_gap = main.windows(2).map(|pair| pair[1].0.saturating_sub(pair[0].0)).max()?;
     // Growth that began late is judged over its own stretch.
     let start = first.step.max(rises[0].0.saturating_sub(longest_gap));
     let span = end.saturating_sub(start);
     let late: Bytes = rises.iter().filter(|rise| rise.0 > end - span / 3).map(|rise| rise.1).sum();
-    let has_stopped = end.saturating_sub(until) > longest_gap.saturating_mul(2).max(span / quiet_share);
+    let has_stopped = end.saturating_sub(main_end) > longest_gap.saturating_mul(2).max(span / quiet_share);
     let has_slowed = share(late, bytes) < LAST_THIRD_SHARE && longest_gap < span / 3;
     let shape = if has_stopped || has_slowed { Shape::Levelled } else { Shape::Growing };
     Some(Trend { shape, bytes, per_step: share(bytes, until.saturating_sub(start)), until })
@@ -196,6 +208,12 @@ mod tests {
         assert_eq!((trend.shape, trend.bytes >> 20), (Shape::Growing, 218));
         let loaded = of_samples(steps.map(|step| (step, (step.min(9) << 18) + (step / 220 * (900 << 20)))));
         assert!(loaded.unwrap().bytes < 4 << 20);
+    }
+
+    #[test]
+    fn a_full_buffer_is_not_kept_growing_by_a_little_creep() {
+        let samples = (0..700).map(|step| (step, (step.min(125) << 20) + (step / 450 * (300 << 10))));
+        assert_eq!(of_samples(samples).unwrap().shape, Shape::Levelled);
     }
 
     #[test]
