@@ -145,6 +145,7 @@ impl StackTable {
                     code: address.0,
                     expression,
                     offset,
+                    generator: code.generator,
                     around,
                     innermost: place.innermost,
                 });
@@ -196,7 +197,8 @@ impl StackTable {
                     range.scope_line == scope_line && (!comprehension || layout.minor >= 12)
                 }
             };
-            if ours {
+            // Within a written loop, `map` and its like are details of that loop's turn.
+            if ours && !(range.native && (place.innermost.is_some() || !line.user)) {
                 let stack = self.extend(place.stack, &Line { line: range.first_line, ..line.clone() });
                 if self.is_outside(stack) {
                     continue;
@@ -207,6 +209,7 @@ impl StackTable {
                     user: line.user,
                     generator: code.generator,
                     comprehension: range.comprehension,
+                    native: range.native,
                     counter: range.counter.clone().map(|name| (address.0, name)),
                 });
                 place.innermost = Some(id);

@@ -11,6 +11,8 @@ pub struct Loop {
     /// The first variable that a `for` statement binds.
     pub counter: Option<String>,
     pub comprehension: bool,
+    /// A call such as `map` or `min(key=…)`, whose loop is in native code.
+    pub native: bool,
     /// The first line of the innermost function or class around it, decorators included; 0 if none.
     pub scope_line: u32,
 }
@@ -26,17 +28,18 @@ impl Finder {
         self.line_starts.partition_point(|&start| start <= offset) as u32
     }
 
-    fn add(&mut self, range: TextRange, mut target: Option<&Expr>, comprehension: bool) {
+    fn add(&mut self, range: TextRange, mut target: Option<&Expr>, comprehension: bool) -> &mut Loop {
         while let Some(Expr::Tuple(tuple)) = target {
             target = tuple.elts.first();
         }
-        self.loops.push(Loop {
+        self.loops.push_mut(Loop {
             first_line: self.line(range.start().into()),
             last_line: self.line(range.end().into()),
             counter: target.and_then(Expr::as_name_expr).map(|name| name.id.to_string()),
             comprehension,
+            native: false,
             scope_line: self.scope_line,
-        });
+        })
     }
 }
 
@@ -44,8 +47,8 @@ impl Visitor<'_> for Finder {
     fn visit_stmt(&mut self, statement: &Stmt) {
         let outer = self.scope_line;
         match statement {
-            Stmt::For(each) => self.add(each.range(), Some(&each.target), false),
-            Stmt::While(_) => self.add(statement.range(), None, false),
+            Stmt::For(each) => _ = self.add(each.range(), Some(&each.target), false),
+            Stmt::While(_) => _ = self.add(statement.range(), None, false),
             Stmt::FunctionDef(_) | Stmt::ClassDef(_) => self.scope_line = self.line(statement.start().into()),
             _ => {}
         }
@@ -57,9 +60,24 @@ impl Visitor<'_> for Finder {
         if matches!(expression, Expr::ListComp(_) | Expr::SetComp(_) | Expr::DictComp(_) | Expr::Generator(_))
         {
             self.add(expression.range(), None, true);
+        } else if calls_back(expression) {
+            self.add(expression.range(), None, false).native = true;
         }
         walk_expr(self, expression);
     }
+}
+
+/// Whether this calls, or takes items from, something that calls a function for each item.
+fn calls_back(expression: &Expr) -> bool {
+    let Expr::Call(call) = expression else { return false };
+    let name = match &*call.func {
+        Expr::Name(name) => name.id.as_str(),
+        Expr::Attribute(attribute) => attribute.attr.as_str(),
+        _ => "",
+    };
+    matches!(name, "map" | "starmap" | "filter" | "reduce" | "accumulate")
+        || (matches!(name, "min" | "max" | "sorted") && call.arguments.find_keyword("key").is_some())
+        || call.arguments.args.iter().any(calls_back)
 }
 
 /// The loops of a file, outer ones first. What does not parse, such as a notebook's magics, is skipped.

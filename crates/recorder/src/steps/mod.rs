@@ -34,6 +34,8 @@ pub struct LoopInfo {
     pub user: bool,
     pub generator: bool,
     pub comprehension: bool,
+    /// Its turns are calls made by native code, such as `map`.
+    pub native: bool,
     /// The address of its code, and the variable that it binds.
     pub counter: Option<(usize, String)>,
 }
@@ -215,6 +217,10 @@ impl Steps {
                 && (trains || !found.repeats);
             if again { Some(innermost) } else { turned }
         };
+        // A generator that allocates shows the turns of the loop that draws from it.
+        if let Some(outer) = turned.filter(|&id| id != innermost && self.loops[innermost.0].info.generator) {
+            self.loops[outer.0].varied |= !self.loops[outer.0].repeats;
+        }
         let from = last.and_then(|last| last.innermost);
         if turned.is_some() || from != Some(innermost) {
             self.moved(from, turned, place, stayed);

@@ -14,6 +14,7 @@ pub struct Level {
     /// Which expression is running, and where its instruction is.
     pub expression: [i32; 4],
     pub offset: u32,
+    pub generator: bool,
     /// The innermost loop around the call of this frame, and around its running instruction.
     pub around: Option<LoopId>,
     pub innermost: Option<LoopId>,
@@ -93,6 +94,10 @@ impl Place {
                 .and_then(|(before, now)| {
                     steps.chain(now.innermost).find(|&id| steps.encloses(id, before.innermost)).or(now.around)
                 });
+            // A native loop has no line to go back to, but it does go back to its generator.
+            let next_item = parting.filter(|(before, now)| now.generator && !before.generator);
+            let turned = turned
+                .or(next_item.and_then(|(_, now)| now.around).filter(|id| steps.loops[id.0].info.native));
             self.turned.set((last.serial, turned));
         }
         self.turned.get().1

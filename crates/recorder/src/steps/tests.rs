@@ -21,7 +21,14 @@ impl Program {
 
     fn place(&mut self, offset: u32, innermost: Option<LoopId>, activity: Option<Activity>) -> Rc<Place> {
         self.serial += 1;
-        let levels = vec![Level { code: 1, expression: [offset as i32; 4], offset, around: None, innermost }];
+        let levels = vec![Level {
+            code: 1,
+            expression: [offset as i32; 4],
+            offset,
+            generator: false,
+            around: None,
+            innermost,
+        }];
         Rc::new(Place {
             serial: self.serial,
             identity: self.serial.into(),
