@@ -13,7 +13,7 @@ demo: $(VENV)/demo.installed build
 
 test: $(VENV)/test.installed lint build
 	cargo test --workspace --locked
-	pytest -n 2 --dist worksteal -m 'not slow'
+	pytest -n 3 --dist worksteal -m 'not slow'
 
 test-all: test
 	pytest -n 2 --dist worksteal -m slow

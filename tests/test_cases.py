@@ -37,6 +37,10 @@ def programs():
             needs_gpu = "cuda" in expect["needs"]
             if not needs_gpu:
                 marks = [pytest.mark.versions] if name in ON_EVERY_VERSION else []
+                # Tensors are counted exactly, so a mended program tells least.
+                is_mended = script.stem == "good" and script.with_stem("bad").exists()
+                if is_mended and expect["memory"] == "device":
+                    marks.append(pytest.mark.slow)
                 yield pytest.param(script, expect, [], id=name, marks=marks)
             # All of them on the simulated GPU would double the time.
             often = needs_gpu or name in ON_EVERY_VERSION
