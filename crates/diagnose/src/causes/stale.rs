@@ -38,15 +38,13 @@ fn deletable(scene: &Scene, memory: &Memory, weigh: impl Fn(&Held) -> Bytes) -> 
     };
     let census = scene.censuses.iter().max_by_key(|census| total(census.holdings.iter().map(weight)));
     for holding in census.iter().flat_map(|census| &census.holdings).filter(|holding| weight(holding) > 0) {
-        let links = holding
-            .path
-            .links
-            .iter()
-            .take_while(|link| matches!(link, Link::Attribute(_)))
-            .cloned()
-            .collect();
-        let variable = HolderPath { root: holding.path.root.clone(), links }.to_string();
-        if !matches!(holding.path.root, Root::Global { .. } | Root::Local { .. }) {
+        let (root, links) = (holding.path.root.clone(), &holding.path.links);
+        let in_generator =
+            links.iter().rposition(|link| matches!(link, Link::Variable { .. })).map_or(0, |at| at + 1);
+        let attributes =
+            links[in_generator..].iter().take_while(|link| matches!(link, Link::Attribute(_))).count();
+        let variable = HolderPath { root, links: links[..in_generator + attributes].to_vec() }.to_string();
+        if in_generator == 0 && !matches!(holding.path.root, Root::Global { .. } | Root::Local { .. }) {
             continue;
         }
         let index = by_variable.iter().position(|(known, _)| *known == variable).unwrap_or(by_variable.len());

@@ -1,13 +1,14 @@
-//! Containers that no statement of the program fills: `cycle`, `lru_cache`, hooks and figures.
+//! Containers that no statement of the program fills: `cycle`, caches, hooks and figures.
 
 use whyoom_evidence::{Link, Root};
 
 use super::Question;
-use super::holder::Holder;
+use super::holder::{Holder, Hop};
 use super::storing::Run;
 use crate::analysis::torch::HOOK_REGISTRARS;
+use crate::edit::Fix;
 use crate::rules::{Finding, cached_method, cycled_loader, figure_not_closed, hook_in_loop};
-use crate::syntax::Node;
+use crate::syntax::{Kind, Node, Role};
 
 /// How far from its call an iterator is looked for under a name.
 const NEARBY_USES: usize = 8;
@@ -45,6 +46,24 @@ pub(super) fn culprit<'a>(
         return best(cached_method::caches(run.code), &score)
             .filter(|cache| score(*cache) > 0)
             .map(cached_method::finding);
+    }
+    let mut properties = run.code.every(Kind::Def).filter(|def| def.is_decorated(&["cached_property"]));
+    let is_filled = |def: &Node| {
+        holder.stops.iter().skip(holder.grows_at()).any(|stop| stop.hop == Hop::Attribute(def.name()))
+    };
+    // Objects that the steps go on making are the leak themselves, whatever they cache.
+    let is_collected = || run.matches(holder).first().is_some_and(|found| run.is_in_step(found.store.site));
+    if let Some(def) = properties.find(is_filled).filter(|_| !is_collected()) {
+        let advice =
+            format!("make `{}` a plain `@property`: each object keeps its value for good", def.name());
+        let decorator = def.all(Role::Decorator).find(|node| node.true_name() == "cached_property")?;
+        let fix = Fix::unsure(vec![decorator.replaced("property".to_owned())]);
+        return Some(Finding::of_run(
+            decorator,
+            "cached here, on every object that is read",
+            advice,
+            Some(fix),
+        ));
     }
     if has("FigureManagerBase")
         || has("Gcf")

@@ -1,7 +1,7 @@
 //! One large value that outlives its use: whether `del` would be right, and where.
 
 use super::Question;
-use super::holder::{Holder, Hop};
+use super::holder::{Holder, Hop, Stop};
 use super::storing::Run;
 use crate::analysis::closure;
 use crate::analysis::torch::SHARES_STORAGE;
@@ -10,7 +10,10 @@ use crate::rules::{Finding, checkpoint_kept};
 use crate::syntax::{Kind, Node, Role};
 
 pub(super) fn culprit<'a>(run: &Run<'a>, question: &Question<'_>) -> Option<Finding<'a>> {
-    let holder = Holder::new(question.holder, question.types, question.counts);
+    let mut holder = Holder::new(question.holder, question.types, question.counts);
+    // A suspended generator's variable is one like any other.
+    let is_variable = |stop: &Stop| matches!(stop.hop, Hop::Variable { function: Some(_), .. });
+    holder.stops.drain(..holder.stops.iter().rposition(is_variable).unwrap_or(0));
     let mut bindings = holder.root_bindings(run.code);
     bindings.retain(|binding| binding.assignment().is_some_and(|site| site.is(Kind::Assign)));
     bindings.sort_by_key(|binding| !run.allocates_in(binding.statement()));
@@ -30,7 +33,32 @@ pub(super) fn culprit<'a>(run: &Run<'a>, question: &Question<'_>) -> Option<Find
             Some(checkpoint_kept::finding(*variable))
         };
     }
-    kept_on_object(run, &holder).or_else(|| bindings.into_iter().find_map(last_steps_result))
+    kept_on_object(run, &holder)
+        .or_else(|| bindings.into_iter().find_map(last_steps_result))
+        .or_else(|| replaced_attribute(run, &holder))
+}
+
+/// An attribute that each step replaces with something that does not depend on it.
+fn replaced_attribute<'a>(run: &Run<'a>, holder: &Holder<'_>) -> Option<Finding<'a>> {
+    let Hop::Attribute(name) = holder.stops.last()?.hop else { return None };
+    let is_made_here = |node: &Node<'a>| node.is_written() && run.allocates_in(node.statement());
+    let attribute = run.code.named(Kind::Attribute, name).find(is_made_here)?;
+    let statement = Some(attribute.statement()).filter(|site| site.is(Kind::Assign))?;
+    let value = statement.value()?;
+    // Modules are called through torch, so which of their methods run cannot be told.
+    let is_needed =
+        |read: &Node| value.runs(*read) || read.function().is_some_and(|def| def.name() == "forward");
+    if attribute.reads().iter().any(is_needed)
+        || value.ingredients().iter().any(|node| node.text() == attribute.text())
+    {
+        return None;
+    }
+    Some(Finding::of_run(
+        statement,
+        "the last step's value is still bound while this one is made",
+        format!("set {} to `None` before making its next value", attribute.quoted()),
+        statement.preceded_by(&format!("{} = None", attribute.text())).map(|edit| Fix::unsure(vec![edit])),
+    ))
 }
 
 /// A checkpoint in an attribute that no step reads.
