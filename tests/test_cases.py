@@ -50,6 +50,13 @@ def programs():
             )
 
 
+def test_steps_are_the_same_on_several_threads(shop):
+    program = (CASES / "validation-spike" / "good.py").read_text()
+    threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+    [loop] = shop.diagnose(program, "--steps", "20", env=threads).report["loops"]
+    assert (loop["kind"], loop["steps"]) == ("training", 20)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", sorted(CASES.glob("*/bad.py")), ids=lambda script: script.parent.name)
 def test_what_check_patches_is_healthy(shop, case):

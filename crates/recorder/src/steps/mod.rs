@@ -322,7 +322,10 @@ impl Steps {
                 .filter(|&id| !self.loops[id.0].ruled_out && !self.is_within_a_batch(id))
         };
         let (kind, chosen) = match activity {
-            Activity::Backward => (PhaseKind::Training, candidates().next()),
+            // Whatever the loop seemed to be, a backward pass in it settles the matter.
+            Activity::Backward => {
+                (PhaseKind::Training, self.chain(Some(innermost)).find(|&id| !self.is_within_a_batch(id)))
+            }
             Activity::Forward => {
                 let likely = |id: &LoopId| {
                     let found = &self.loops[id.0];
@@ -409,6 +412,7 @@ impl Steps {
         });
         self.phases[phase].kind = self.phases[phase].kind.max(kind);
         if kind == PhaseKind::Training {
+            self.loops[id.0].ruled_out = false;
             self.training = Some(id);
         }
     }

@@ -111,6 +111,7 @@ pub(super) struct Repeats {
     /// The order in which the call's allocations were first seen.
     order: FxHashMap<(u64, usize), usize>,
     last_size: Bytes,
+    has_mixed_sizes: bool,
     last: usize,
     /// The first and last allocations of the sequence, as far as they are known.
     start: usize,
@@ -126,7 +127,10 @@ impl Repeats {
     /// The sequence is taken as known after this many allocations, so that a rare branch at its end
     /// does not become its end.
     const LEARNING: usize = 4096;
+    /// One operator may allocate the same size this many times over, or make this many blocks of all
+    /// sizes, as a convolution does with its reordered copies.
     const STUTTER: usize = 3;
+    const MIXED_STUTTER: usize = 12;
 
     #[inline(never)]
     pub fn starts_again(&mut self, place: &Place, sighting: Sighting, same_call: bool) -> bool {
@@ -154,9 +158,10 @@ impl Repeats {
             Some(Activity::NextBatch) => now <= before && now <= self.start,
             _ => false,
         };
-        // One operator may allocate the same thing a few times over.
-        let is_alone = sighting.size == std::mem::replace(&mut self.last_size, sighting.size)
-            && self.seen > now + Self::STUTTER;
+        let same_size = sighting.size == std::mem::replace(&mut self.last_size, sighting.size);
+        self.has_mixed_sizes = self.seen > 1 && (self.has_mixed_sizes || !same_size);
+        let stutter = if self.has_mixed_sizes { Self::MIXED_STUTTER } else { Self::STUTTER };
+        let is_alone = same_size && self.seen > now + stutter;
         let inner = place.in_inner_loop.then_some(sighting.module);
         let is_inner_turn = std::mem::replace(&mut self.last_inner, inner) == inner && inner.is_some();
         let again =

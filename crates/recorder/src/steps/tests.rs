@@ -92,3 +92,19 @@ fn a_loop_with_one_call_turns_when_the_call_starts_again() {
     program.run(9, &[&layers[0], &layers[1], &layers[2], &layers[1]]);
     assert_eq!(program.phases(), [(PhaseKind::Evaluation, 9, 1)]);
 }
+
+#[test]
+fn a_convolution_that_allocates_several_times_is_not_several_turns() {
+    let mut program = Program::default();
+    let epochs = program.add_loop(None);
+    let batches = program.add_loop(epochs);
+    let [model, loss] = [4, 6].map(|offset| program.place(offset, batches, Some(Activity::Forward)));
+    let backward = program.place(8, batches, Some(Activity::Backward));
+    for _ in 0..10 {
+        let convolution = [576, 64, 4096, 4096].map(|size| (&model, 1, size));
+        for (place, model, size) in convolution.into_iter().chain([(&loss, 2, 4), (&backward, 0, 4)]) {
+            program.steps.observe(1, place, Sighting { model, size, ..Sighting::default() });
+        }
+    }
+    assert_eq!(program.phases(), [(PhaseKind::Training, 10, 1)]);
+}
