@@ -191,7 +191,9 @@ def test_why_and_top(shop):
         """,
     )
     jsonschema.validate(told["why"], SCHEMA)
-    assert [note["holder"] for note in told["why"]["notes"]] == ["box.big", 'cache["latest\\u{1b}"]', "row"]
+    # The order of equally short paths depends on the version of Python.
+    *references, view = [note["holder"] for note in told["why"]["notes"]]
+    assert (sorted(references), view) == (["box.big", 'cache["latest\\u{1b}"]'], "row")
     assert told["why_text"].splitlines()[-1].split() == ["row", "shares", "its", "memory"]
     assert told["local"] == ["paths(): obj_is_here", "model.bias"]
     assert told["nothing"] == [[], "no variable or Python object keeps it alive"]

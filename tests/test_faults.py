@@ -128,7 +128,10 @@ def test_threads_allocating_while_workers_fork(shop):
         threads = [threading.Thread(target=churn) for _ in range(32)]
         [thread.start() for thread in threads]
     """
-    each = "if step % 6 == 0: assert sum(map(int, torch.utils.data.DataLoader(range(4), num_workers=2))) == 6"
+    each = """
+        loader = torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork")
+        assert step % 6 or sum(map(int, loader)) == 6
+    """
     assert_unharmed_and_diagnosed(shop.diagnose(leak(before, each, "done.set()")))
 
 

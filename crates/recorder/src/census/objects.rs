@@ -154,7 +154,10 @@ impl Heap for PythonHeap<'_> {
         let youngest = next(newest.0 - GC_HEADER);
         for head in [0, LIST, 2 * LIST, self.layout.frozen_list].map(|offset| youngest + offset) {
             let headers = std::iter::successors(Some(next(head)), |&header| Some(next(header)));
-            headers.take_while(|&header| header != head).for_each(|header| visit(header + GC_HEADER));
+            let objects = headers.take_while(|&header| header != head).map(|header| Obj(header + GC_HEADER));
+            // Another thread may be waiting for the GIL to free one, or the wrapper of a storage that is gone.
+            let is_whole = |object: &Obj| object.reference_count() > 0 && self.kind(*object) != Kind::Storage;
+            objects.filter(is_whole).for_each(|object| visit(object.0));
         }
     }
 

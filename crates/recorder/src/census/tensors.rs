@@ -66,6 +66,18 @@ fn call_for_integer(object: Obj, method: &std::ffi::CStr) -> Option<i64> {
     call(attribute(base.0, method)?, Some(object))?.integer()
 }
 
+/// Runs `work` with no room on Python's stack, so that a function that it calls raises at its door.
+fn without_python_code<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: a census holds the GIL, and the limit is this copy's alone.
+    unsafe {
+        let limit = api::Py_GetRecursionLimit();
+        api::Py_SetRecursionLimit(0);
+        let result = work();
+        api::Py_SetRecursionLimit(limit);
+        result
+    }
+}
+
 fn not_none(object: Obj) -> Option<Obj> {
     (object.kind().name() != "NoneType").then_some(object)
 }
@@ -216,27 +228,15 @@ impl<'a> Tensors<'a> {
                 match attribute(slot, c"data") {
                     Some(data) => not_none(data).into_iter().for_each(&mut add),
                     // Older releases can only unpack, which would run the program's hooks if it has any.
-                    None if !self.has_saved_tensor_hooks() => {
-                        unpacked
-                            .and_then(|getter| getter.of(node))
-                            .and_then(not_none)
-                            .into_iter()
-                            .for_each(&mut add);
+                    None => {
+                        let tensors = without_python_code(|| unpacked.and_then(|getter| getter.of(node)));
+                        tensors.and_then(not_none).into_iter().for_each(&mut add);
                         break;
                     }
-                    None => {}
                 }
             }
             stored.release();
         }
-    }
-
-    /// Whether any allocation has been seen under activation checkpointing, or under such a hook.
-    fn has_saved_tensor_hooks(&self) -> bool {
-        let hooked = |frame: &whyoom_evidence::Frame| {
-            frame.file.ends_with("torch/utils/checkpoint.py") || frame.function.contains("pack")
-        };
-        self.recorder.stacks.stacks.frames.iter().any(hooked)
     }
 
     pub fn open_array(&mut self, array: Obj, out: &mut References) -> Option<Data> {

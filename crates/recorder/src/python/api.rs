@@ -44,6 +44,8 @@ unsafe extern "C" {
     pub fn PyErr_Clear();
     pub fn PyErr_SetNone(kind: Obj);
     pub fn PyGC_Disable() -> c_int;
+    pub fn Py_GetRecursionLimit() -> c_int;
+    pub fn Py_SetRecursionLimit(limit: c_int);
     pub fn Py_IncRef(object: Obj);
     pub fn Py_DecRef(object: Obj);
 }
