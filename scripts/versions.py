@@ -15,7 +15,6 @@ TOOLS = ["coverage", "jsonschema", "numpy", "pytest", "pytest-xdist", "tomli"]
 # Python, and torch from PyPI or else conda-forge's CPU build.
 ROWS: dict[str, str | None] = {
     "3.10": "2.4.1",
-    "3.11": "2.16.0",
     "3.12": "2.8.0",
     "3.13": "2.16.0",
     "3.14": None,
