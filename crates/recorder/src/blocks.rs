@@ -35,24 +35,44 @@ pub struct OldSegment {
     pub blocks: Vec<(usize, Bytes)>,
 }
 
-/// What the recorders of the chain want done: the outermost's chores, and the others' censuses.
+/// What the recorders of the chain want done. That is nearly always nothing, which takes one word.
 #[derive(Default)]
-pub struct Wishes(Chores, Vec<(usize, Order)>);
+pub struct Wishes(Option<Box<Wanted>>);
+
+#[derive(Default)]
+struct Wanted {
+    of_outermost: Chores,
+    /// The others' censuses, each with its recorder's depth.
+    censuses: Vec<(usize, Order)>,
+}
 
 impl Wishes {
-    #[inline]
+    #[inline(always)]
     pub fn run(self) {
-        self.0.run();
-        if !self.1.is_empty() {
-            take_censuses(self.1);
+        if let Some(wanted) = self.0 {
+            wanted.run();
         }
+    }
+
+    #[cold]
+    fn and(self, depth: usize, chores: Chores) -> Self {
+        let mut wanted = self.0.unwrap_or_default();
+        match depth {
+            0 => wanted.of_outermost = chores,
+            _ => wanted.censuses.extend(chores.census.map(|order| (depth, order))),
+        }
+        Wishes(Some(wanted))
     }
 }
 
-#[cold]
-fn take_censuses(orders: Vec<(usize, Order)>) {
-    for (depth, order) in orders {
-        let _ = std::panic::catch_unwind(|| errands::take_census_at(depth, order));
+impl Wanted {
+    #[cold]
+    #[expect(clippy::boxed_local, reason = "unboxing is kept out of the hooks")]
+    fn run(self: Box<Self>) {
+        let _ = std::panic::catch_unwind(|| self.of_outermost.run());
+        for &(depth, order) in &self.censuses {
+            let _ = std::panic::catch_unwind(|| errands::take_census_at(depth, order));
+        }
     }
 }
 
@@ -63,25 +83,19 @@ impl From<()> for Chores {
 }
 
 /// Runs `work` on every recorder.
-#[inline]
+#[inline(always)]
 pub fn each<T: Into<Chores>>(work: impl Fn(&mut Recorder) -> T) -> Wishes {
     with(|outermost| {
-        let chores = work(outermost).into();
-        Wishes(chores, outermost.inner.as_deref_mut().map_or_else(Vec::new, |inner| each_inner(inner, &work)))
+        let (mut next, mut depth, mut wishes) = (Some(outermost), 0, Wishes(None));
+        while let Some(recorder) = next {
+            let chores = work(recorder).into();
+            if !chores.is_empty() {
+                wishes = wishes.and(depth, chores);
+            }
+            (next, depth) = (recorder.inner.as_deref_mut(), depth + 1);
+        }
+        wishes
     })
-}
-
-#[cold]
-fn each_inner<T: Into<Chores>>(
-    first: &mut Recorder,
-    work: &dyn Fn(&mut Recorder) -> T,
-) -> Vec<(usize, Order)> {
-    let (mut next, mut depth, mut orders) = (Some(first), 1, Vec::new());
-    while let Some(recorder) = next {
-        orders.extend(work(recorder).into().census.map(|order| (depth, order)));
-        (next, depth) = (recorder.inner.as_deref_mut(), depth + 1);
-    }
-    orders
 }
 
 impl Recorder {

@@ -40,14 +40,11 @@ pub struct Chores {
 
 impl Chores {
     #[inline]
-    pub fn run(self) {
-        if self.census.is_some() | self.checkpoint | self.count_epoch | self.watch_malloc | self.stop {
-            let _ = std::panic::catch_unwind(|| self.run_all());
-        }
+    pub fn is_empty(self) -> bool {
+        !(self.census.is_some() | self.checkpoint | self.count_epoch | self.watch_malloc | self.stop)
     }
 
-    #[cold]
-    fn run_all(self) {
+    pub fn run(self) {
         if self.stop {
             return stop_program();
         }

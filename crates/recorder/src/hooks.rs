@@ -156,7 +156,7 @@ unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> usize {
 
 unsafe extern "C-unwind" fn free_cpu(address: usize) {
     // Before the block is given back, when another thread could be handed the same address.
-    each(|recorder| recorder.free(Device::Cpu, address));
+    each(|recorder| recorder.free(Device::Cpu, address)).run();
     // SAFETY: the original, with its own arguments.
     unsafe { FREE_CPU.get::<unsafe extern "C-unwind" fn(usize)>()(address) }
 }

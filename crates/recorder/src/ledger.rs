@@ -1,6 +1,8 @@
 //! The accounts of one device: what each stack has live, now, at the end of each step and at the
 //! peak. Every allocation and free costs the same small amount, however many stacks there are.
 
+use std::hint::cold_path;
+
 use rustc_hash::FxHashMap;
 use whyoom_evidence::{Bytes, Device, Memory, Moment, Share, Site, Span, StackId, Step, TallStep};
 
@@ -114,7 +116,7 @@ impl Ledger {
         Ledger { memory, clock: 1, modules: vec![Default::default()], ..Ledger::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn allocate(
         &mut self,
         address: usize,
@@ -130,6 +132,7 @@ impl Ledger {
         };
         let module = if module == 0 { 0 } else { self.module_index(module) };
         if let Some(missed) = self.blocks.insert(address, Block { size, site, module, born: self.clock }) {
+            cold_path();
             self.release(missed, false);
         }
         let account = Self::touch(&mut self.accounts, &mut self.changed, site, &self.summit, self.clock);
@@ -140,6 +143,7 @@ impl Ledger {
         (site.allocations, site.total) = (site.allocations + 1, site.total + size);
         (site.last_step, site.phase) = (when.step, when.phase);
         if size > site.largest {
+            cold_path();
             (site.largest, site.largest_step, site.largest_order) = (size, when.step, when.order);
         }
         self.mapped += if site.mapped { size } else { 0 };
@@ -152,20 +156,21 @@ impl Ledger {
         self.live += size;
         self.step_peak = self.step_peak.max(self.live);
         if self.live > self.summit.bytes {
+            cold_path();
             self.peak = self.peak.max(self.live);
             let number = self.summit.number + 1;
             self.summit = Summit { number, clock: self.clock, step: when.step, bytes: self.live, stack };
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, address: usize, in_backward: bool) {
         if let Some(block) = self.blocks.remove(&address) {
             self.release(block, in_backward);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, block: Block, in_backward: bool) {
         let account =
             Self::touch(&mut self.accounts, &mut self.changed, block.site, &self.summit, self.clock);
@@ -184,7 +189,7 @@ impl Ledger {
         self.live -= block.size;
     }
 
-    #[inline]
+    #[inline(always)]
     fn touch<'a>(
         accounts: &'a mut [Account],
         changed: &mut Vec<u32>,

@@ -1,6 +1,7 @@
 //! Everything that is known inside one process, behind one lock. Hooks enter here without the GIL,
 //! so nothing in this file may call Python; what needs more is handed back as [`Chores`].
 
+use std::hint::cold_path;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,7 +32,7 @@ pub static RECORDER: Lock<Option<Recorder>> = Lock::new(None);
 pub static RECORDING: AtomicBool = AtomicBool::new(false);
 
 /// Runs `work` on the recorder if it is recording. A panic ends the recording, not the program.
-#[inline]
+#[inline(always)]
 pub fn with<T: Default>(work: impl FnOnce(&mut Recorder) -> T) -> T {
     if !RECORDING.load(Ordering::Relaxed) {
         return T::default();
@@ -54,6 +55,7 @@ pub struct Recorder {
     pub process: Process,
     pub stacks: StackTable,
     pub steps: Steps,
+    /// The CPU's comes first.
     pub ledgers: Vec<Ledger>,
     pub segments: Segments,
     pub native: NativeSampler,
@@ -123,8 +125,11 @@ impl Recorder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ledger(&mut self, device: Device) -> &mut Ledger {
+        if device == Device::Cpu {
+            return &mut self.ledgers[0];
+        }
         match self.ledgers.iter().position(|ledger| ledger.memory.device == device) {
             Some(index) => &mut self.ledgers[index],
             None => self.open_ledger(device),
@@ -136,7 +141,7 @@ impl Recorder {
         self.ledgers.push_mut(Ledger::new(device))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_place(&mut self) -> Option<Rc<Place>> {
         self.stacks.read(
             self.layout.as_ref()?,
@@ -147,7 +152,7 @@ impl Recorder {
     }
 
     /// The stack to charge an allocation to, and the module that is running. Steps are found here.
-    #[inline]
+    #[inline(always)]
     fn locate(&mut self, device: Device, size: Bytes, chores: &mut Chores) -> (StackId, usize) {
         let (Some(place), Some(layout)) = (self.read_place(), &self.layout) else {
             // Autograd's device threads and OpenMP's run no Python; they work for a waiting call.
@@ -166,7 +171,8 @@ impl Recorder {
         };
         self.process.worker |= place.batch_at.is_some();
         let change = self.steps.observe(thread_number(), &place, sighting);
-        if change != Change::default() {
+        if change.ended.is_some() | change.restarted {
+            cold_path();
             self.on_change(change, chores);
         }
         match place.activity {
@@ -174,6 +180,7 @@ impl Recorder {
                 self.last_backward = place.stack
             }
             Some(Activity::Forward) if self.schedule.usual_is_due => {
+                cold_path();
                 chores.census = Some(self.schedule.usual_order())
             }
             _ => {}
@@ -183,7 +190,7 @@ impl Recorder {
         (stack, sighting.module)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&mut self, device: Device, address: usize, size: Bytes, mapped: bool) -> Chores {
         let mut chores = Chores::default();
         let (stack, module) = self.locate(device, size, &mut chores);
@@ -204,12 +211,13 @@ impl Recorder {
         }
         // Memory can run out before any step ends.
         if size >= MIB {
+            cold_path();
             chores.checkpoint |= self.checkpoint_is_due(self.start.elapsed());
         }
         chores
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, device: Device, address: usize) {
         let in_backward = self.place.as_ref().is_some_and(|place| place.activity == Some(Activity::Backward));
         self.ledger(device).free(address, in_backward);

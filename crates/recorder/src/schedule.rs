@@ -123,6 +123,7 @@ impl Schedule {
     pub fn on_rise(&mut self, step: Step, rise: Bytes, tallest_before: Bytes) -> Option<Order> {
         (rise >= SPIKE_RISE && rise >= 2 * tallest_before && step > SETTLED && step != self.peak_step).then(
             || {
+                std::hint::cold_path();
                 (self.peak_step, self.peaks) = (step, self.peaks + 1);
                 Order { occasion: Occasion::Peak, slot: 7 + self.peaks % 2 }
             },

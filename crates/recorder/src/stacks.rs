@@ -30,7 +30,6 @@ pub struct StackTable {
     /// The index that `torch.multiprocessing.spawn` gave this process.
     pub spawned_rank: Option<u32>,
     places: FxHashMap<u64, Rc<Place>>,
-    latest: Option<(u64, Rc<Place>)>,
     codes: FxHashMap<Obj, Rc<Code>>,
     lines: FxHashMap<Line, u32>,
     nodes: FxHashMap<(StackId, u32), StackId>,
@@ -42,7 +41,7 @@ pub struct StackTable {
 
 impl StackTable {
     /// Where this thread is; `None` if it runs no Python.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         layout: &Layout,
@@ -59,12 +58,8 @@ impl StackTable {
         if self.frames.is_empty() {
             return None;
         }
-        // Most operators allocate several times.
-        if self.latest.as_ref().is_none_or(|(known, _)| *known != hash) {
-            let place = self.places.get(&hash).cloned();
-            self.latest = Some((hash, place.unwrap_or_else(|| self.add(hash, layout, settings, steps))));
-        }
-        self.latest.as_ref().map(|(_, place)| place.clone())
+        let place = self.places.get(&hash).cloned();
+        Some(place.unwrap_or_else(|| self.add(hash, layout, settings, steps)))
     }
 
     #[cold]
@@ -89,7 +84,6 @@ impl StackTable {
     pub fn forget(&mut self, code: Obj) {
         if self.codes.remove(&code).is_some() {
             self.places.clear();
-            self.latest = None;
         }
     }
 

@@ -187,9 +187,10 @@ impl Steps {
     }
 
     /// Takes in one allocation.
-    #[inline]
+    #[inline(always)]
     pub fn observe(&mut self, thread: usize, place: &Rc<Place>, sighting: Sighting) -> Change {
         if let Some(id) = self.marked {
+            std::hint::cold_path();
             return self.observe_marked(id, place);
         }
         if thread != self.thread.0 {
@@ -200,11 +201,13 @@ impl Steps {
 
         let stayed = last.as_ref().is_some_and(|last| place.is_same_call_as(last));
         let turned = if place.batch_at.is_some() {
+            std::hint::cold_path();
             (std::mem::replace(&mut self.thread.1.batch, sighting.batch) != sighting.batch)
                 .then_some(innermost)
         } else if self.loops[innermost.0].varied {
             last.as_ref().filter(|_| !stayed).and_then(|last| place.turned_since(last, self))
         } else {
+            std::hint::cold_path();
             let (found, repeats) = (&mut self.loops[innermost.0], &mut self.thread.1.repeats);
             found.repeats |= repeats.turns >= REPEATED_TURNS;
             let again = repeats.starts_again(place, sighting, stayed);

@@ -78,6 +78,7 @@ impl Place {
     #[inline]
     pub fn is_same_call_as(&self, last: &Place) -> bool {
         if self.compared.get().0 != last.serial {
+            std::hint::cold_path();
             let same_work = self.activity == last.activity || (self.in_optimizer && last.in_optimizer);
             self.compared.set((last.serial, same_work && self.levels == last.levels));
         }
@@ -88,6 +89,7 @@ impl Place {
     #[inline]
     pub(super) fn turned_since(&self, last: &Place, steps: &Steps) -> Option<LoopId> {
         if self.turned.get().0 != last.serial {
+            std::hint::cold_path();
             let parting = last.levels.iter().zip(&self.levels).find(|(before, now)| before != now);
             let turned = parting
                 .filter(|(before, now)| before.code == now.code && now.offset < before.offset)
