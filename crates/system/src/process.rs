@@ -19,7 +19,16 @@ pub struct Resident {
 
 /// This process's resident memory, from counters: cheap at any size.
 pub fn resident() -> Option<Resident> {
-    let table = read_to_string("/proc/self/status").ok()?;
+    counters("/proc/self/status")
+}
+
+/// The same for another process.
+pub fn resident_of(pid: u32) -> Option<Resident> {
+    counters(&format!("/proc/{pid}/status"))
+}
+
+fn counters(status: &str) -> Option<Resident> {
+    let table = read_to_string(status).ok()?;
     let [anonymous, shared, files] = ["RssAnon", "RssShmem", "RssFile"].map(|name| field(&table, name));
     Some(Resident { anonymous: anonymous?, shared: shared?, files: files? })
 }

@@ -1,7 +1,7 @@
 //! The memory of the program's whole process tree, sampled from outside.
 
 use whyoom_evidence::{Job, TreeSample};
-use whyoom_system::{is_census, proportional, tree};
+use whyoom_system::{is_census, proportional, resident_of, tree};
 
 const MOST_SAMPLES: usize = 512;
 
@@ -13,7 +13,9 @@ pub fn sample(job: &mut Job, root: u32, seconds: f64) {
         return;
     }
     let mut sample = TreeSample { seconds, ..TreeSample::default() };
-    for share in processes.iter().filter_map(|&pid| proportional(pid)) {
+    // A lone process shares with nobody in the tree, so it is spared the walk over its page tables.
+    let measure = if processes.len() == 1 { resident_of } else { proportional };
+    for share in processes.iter().filter_map(|&pid| measure(pid)) {
         sample.bytes += share.anonymous + share.shared;
         sample.files += share.files;
         sample.processes += 1;
