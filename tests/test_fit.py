@@ -63,3 +63,11 @@ def test_a_search_that_makes_no_sense_is_refused(shop, arguments, remedy):
     shop.write("train.py", "")
     done = shop.whyoom("fit", *arguments)
     assert done.returncode == 2 and remedy in done.stderr
+
+
+@pytest.mark.slow
+def test_a_program_that_never_ends_is_stopped_once_it_has_validated(shop):
+    shop.write("train.py", PROGRAM.format(extra="").replace("range(2)", "range(10**9)"))
+    done = shop.whyoom("fit", *CARD, "--max", "2", "--json", "report.json", "train.py", "--batch-size={}")
+    found = json.loads((shop.folder / "report.json").read_text())["fit"]
+    assert (done.returncode, found["result"], found["saw_validation"]) == (0, "all-fit", True), done.stdout

@@ -122,7 +122,9 @@ def _run_loader_alone(steps: str) -> None:
 def _drain(loader: Any, under_way: Any, steps: int) -> None:
     _note_applied()
     passes = itertools.chain([under_way], itertools.repeat(loader, steps))
-    for step, _ in enumerate(itertools.islice(itertools.chain.from_iterable(passes), steps), 1):
+    # The batches so far count, or a last few would start new workers, and hide the growth of the old.
+    batches = itertools.chain.from_iterable(passes)
+    for step, _ in zip(range(BATCHES_OF_A_LOOP, steps + 1), batches, strict=False):
         with open("/proc/self/statm") as statm:
             resident, shared = map(int, statm.read().split()[1:3])
         card = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0

@@ -36,7 +36,6 @@ pub struct Reading {
     pub per_step: f64,
     pub first: Bytes,
     pub peak: Bytes,
-    pub steps: Step,
 }
 
 impl Gauge {
@@ -87,7 +86,6 @@ impl Gauge {
             per_step: self.growth(points.iter().map(|point| (point.0, point.1))),
             first: points.first()?.1,
             peak: points.iter().map(|point| point.2).max()?,
-            steps: points.last()?.0,
         })
     }
 

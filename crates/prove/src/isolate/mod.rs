@@ -122,7 +122,14 @@ fn growth(gauge: Gauge, trial: &Trial, until: Step) -> f64 {
     // Workers that have come and gone took their growth with them.
     let last_born = workers().map(|worker| worker.started).fold(0.0, f64::max);
     let lasts = |worker: &&Process| gauge == Gauge::Host && worker.started + worker.seconds >= last_born;
-    let readings = workers().filter(lasts).filter_map(|worker| Gauge::Worker.read_process(worker, until));
-    let in_workers: f64 = readings.map(|reading| reading.per_step * reading.steps as f64).sum();
+    let in_workers: f64 = workers().filter(lasts).map(|worker| grown_in_worker(worker, until)).sum();
     own + in_workers / trial.steps().max(1) as f64
+}
+
+/// Only the count of unshared pages shows those copied from the parent. It cannot be taken while a
+/// census shares them, which may be most of a short run, so resident memory is read as well.
+fn grown_in_worker(worker: &Process, until: Step) -> f64 {
+    let readings =
+        [Gauge::Worker, Gauge::Host].into_iter().filter_map(|gauge| gauge.read_process(worker, until));
+    readings.map(|reading| reading.per_step).fold(0.0, f64::max) * worker.steps.min(until) as f64
 }

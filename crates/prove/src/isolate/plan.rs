@@ -125,8 +125,8 @@ const DATA_PIPELINE: (Place, &str) = (
 );
 const WORKERS: (Place, &str) = (
     Place::Workers,
-    "the growth is in the DataLoader's workers, and stops with `num_workers=0`. Keep the dataset's records \
-     in arrays rather than in Python objects, which each worker copies by reading them",
+    "the growth is in the DataLoader's workers, and stops with `num_workers=0`. Look at what the dataset \
+     keeps in each, and hold its records in arrays: a worker copies Python objects by reading them",
 );
 const ONEDNN: (Place, &str) = (
     Place::Onednn,

@@ -98,3 +98,20 @@ fn without_growth_there_are_no_experiments() {
     assert_eq!(results(trial(100, |step| step % 10 * MIB), never), (vec![Effect::Flat], Place::Nowhere));
     assert_eq!(results(trial(5, |step| step * MIB), never), (vec![Effect::Inconclusive], Place::Unknown));
 }
+
+#[test]
+fn a_worker_whose_unshared_pages_were_seldom_counted_still_grows() {
+    let with_worker = |counted_until: Step| {
+        let mut worker = trial(100, |step| step * MIB).run.processes.remove(0);
+        worker.worker = true;
+        for sample in worker.host.iter_mut().filter(|sample| sample.step <= counted_until) {
+            sample.private_dirty = Some(sample.step * MIB);
+        }
+        let mut whole = trial(100, |_| 0).finding(leak("a", MIB, 100));
+        whole.run.processes.push(worker);
+        whole
+    };
+    for counted_until in [0, 10, 100] {
+        assert_eq!(growth(Gauge::Host, &with_worker(counted_until), 100), MIB as f64);
+    }
+}
