@@ -67,6 +67,7 @@ enum Command {
 }
 
 /// Runs `command_line`, program name included, and returns the exit status.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
     match Arguments::try_parse_from(&command_line) {
         Ok(arguments) => match arguments.command {
