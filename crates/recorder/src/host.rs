@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use whyoom_evidence::units::KIB;
 use whyoom_evidence::{Bytes, HostSample, Step};
+use whyoom_system::Resident;
 
 use crate::schedule::SETTLED;
 
@@ -14,6 +16,18 @@ const SHARE: f64 = 200.0;
 const ALLOWANCE: Duration = Duration::from_millis(40);
 /// A worker walks its page tables for each sample, and the training loop rarely waits for it.
 const WORKER_FACTOR: f64 = 8.0;
+/// Resident memory grows by page faults. With none, and malloc's total still within this much, the last
+/// reading stands, for this many samples: pages may yet have been returned or merged in other ways.
+const STILL: Bytes = 16 * KIB;
+const MOST_REUSES: u32 = 7;
+
+/// What the kernel last said, and what has to change before it is asked again.
+struct Reading {
+    resident: Resident,
+    faults: i64,
+    heap: Bytes,
+    reuses: u32,
+}
 
 #[derive(Default)]
 pub struct HostSampler {
@@ -23,6 +37,7 @@ pub struct HostSampler {
     spent: Duration,
     /// When the next sample can be afforded. Even gaps matter more to a trend than a dense start.
     next: Duration,
+    reading: Option<Reading>,
 }
 
 impl HostSampler {
@@ -34,8 +49,8 @@ impl HostSampler {
     /// Completes `sample` and keeps it. `private` asks for the costly count of unshared pages.
     pub fn take(&mut self, mut sample: HostSample, worker: bool, private: bool) -> Option<HostSample> {
         let start = processor_time();
-        let resident = whyoom_system::resident();
         (sample.malloc_used, sample.malloc_free) = malloc_totals();
+        let resident = self.resident(sample.malloc_used + sample.malloc_free);
         sample.descriptors = whyoom_system::open_descriptors();
         sample.private_dirty = private.then(whyoom_system::private_dirty).flatten();
         let (cost, factor) =
@@ -54,6 +69,37 @@ impl HostSampler {
         }
         Some(sample)
     }
+
+    /// Reading `/proc` is most of a sample's cost, so a process that stands still is spared it.
+    fn resident(&mut self, heap: Bytes) -> Option<Resident> {
+        let faults = page_faults();
+        match &mut self.reading {
+            Some(last)
+                if last.faults == faults
+                    && faults > 0
+                    && last.heap.abs_diff(heap) < STILL
+                    && last.reuses < MOST_REUSES =>
+            {
+                last.reuses += 1
+            }
+            last => {
+                *last =
+                    whyoom_system::resident().map(|resident| Reading { resident, faults, heap, reuses: 0 })
+            }
+        }
+        self.reading.as_ref().map(|reading| reading.resident)
+    }
+}
+
+/// The page faults of all of this process's threads; 0 in a sandbox that does not count them.
+fn page_faults() -> i64 {
+    // SAFETY: the structure is all integers, and is valid to write to.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    usage.ru_minflt + usage.ru_majflt
 }
 
 /// This thread's own time. The clock would charge a sample for being preempted.

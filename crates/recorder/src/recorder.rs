@@ -334,6 +334,7 @@ impl Recorder {
         };
         let Some(sample) = self.host.take(sample, self.process.worker, private) else { return false };
         self.level.host = sample.anonymous.saturating_sub(tensors);
+        self.level.free = sample.malloc_free;
         self.level.copied = sample.private_dirty.unwrap_or(self.level.copied);
         self.native.review(&sample)
     }

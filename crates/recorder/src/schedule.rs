@@ -17,7 +17,11 @@ const COPIED: Bytes = 40 * MIB;
 const LARGE_GROWTH: Bytes = 512 * MIB;
 /// Slow growth is looked at after this many steps, and then after four times as many, and so on.
 const FIRST_REVIEW: Step = 48;
-const REVIEW_GROWTH: Level = Level { tensors: 256 * KIB, blocks: 24, host: 6 * MIB, copied: 0 };
+const REVIEW_GROWTH: Level = Level { tensors: 256 * KIB, blocks: 24, host: 6 * MIB, free: 0, copied: 0 };
+/// Malloc's free space comes and goes with every step, and no census could name a holder for it. Growth
+/// that matches it this closely is overlooked, up to a size that is nearly a finding.
+const FREE_SPACE_MATCH: Bytes = MIB;
+const OVERLOOKED: Bytes = 24 * MIB;
 /// The least rise within one step that could be a spike.
 const SPIKE_RISE: Bytes = 48 * MIB;
 /// Censuses under way at once. A simulated loop can be over before the first has finished.
@@ -30,8 +34,17 @@ pub struct Level {
     pub blocks: u64,
     /// Everything else.
     pub host: Bytes,
+    /// What malloc keeps free.
+    pub free: Bytes,
     /// A worker's own copies of its parent's pages, and whatever else it does not share.
     pub copied: Bytes,
+}
+
+impl Level {
+    fn host_growth(self, since: Level) -> Bytes {
+        let (growth, freed) = (self.host.saturating_sub(since.host), self.free.saturating_sub(since.free));
+        if growth < OVERLOOKED && growth.abs_diff(freed) < FREE_SPACE_MATCH { 0 } else { growth }
+    }
 }
 
 /// A census to take, and the slot of the recording that it goes into.
@@ -87,7 +100,7 @@ impl Schedule {
             return None;
         }
 
-        let growth = [level.tensors.saturating_sub(base.tensors), level.host.saturating_sub(base.host)];
+        let growth = [level.tensors.saturating_sub(base.tensors), level.host_growth(base)];
         let mut due = growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
         due |= level.copied >= base.copied + COPIED && !std::mem::replace(&mut self.has_seen_copying, true);
         if step >= self.next_review && !worker {
@@ -95,7 +108,7 @@ impl Schedule {
             let last = self.at_last_census;
             due |= level.tensors >= last.tensors + REVIEW_GROWTH.tensors
                 || level.blocks >= last.blocks + REVIEW_GROWTH.blocks
-                || level.host >= last.host + REVIEW_GROWTH.host;
+                || level.host_growth(last) >= REVIEW_GROWTH.host;
         }
         due.then(|| {
             for (next, growth) in self.next_growth.iter_mut().zip(growth) {
@@ -136,4 +149,26 @@ impl Schedule {
     }
 
     pub const REQUEST: Order = Order { occasion: Occasion::Request, slot: 10 };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether growth of the host's memory by `host`, with `free` more kept by malloc, earns a census.
+    fn earns_a_census(host: Bytes, free: Bytes) -> bool {
+        let mut schedule = Schedule::default();
+        let mut end = |step, level| schedule.at_end_of_step(step, PhaseKind::Training, level, false, 0);
+        end(SETTLED, Level::default());
+        end(FIRST_REVIEW, Level { host: host * MIB, free: free * MIB, ..Level::default() }).is_some()
+    }
+
+    #[test]
+    fn only_modest_growth_that_is_all_free_space_is_overlooked() {
+        assert!(!earns_a_census(10, 10));
+        assert!(earns_a_census(10, 0));
+        // Free space need not be resident, so more of it than the growth explains nothing.
+        assert!(earns_a_census(10, 50));
+        assert!(earns_a_census(30, 30));
+    }
 }
