@@ -46,7 +46,7 @@ versions: wheel
 bench: PROFILE = --release
 bench: $(VENV)/bench.installed build
 	python benchmarks/overhead.py
-	python benchmarks/overhead.py --instructions tiny
+	python benchmarks/overhead.py --instructions
 	python benchmarks/footprint.py
 
 $(VENV)/bin/uv:

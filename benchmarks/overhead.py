@@ -4,8 +4,11 @@ A shared machine's speed drifts within seconds, so all the programs of a round a
 turns, a few steps at a time. Each times its own turns: imports are left out, and pauses for a census
 are not. `plain` runs twice in every round; its ratio to itself is the noise.
 
-With --instructions, callgrind counts the instructions of a long and a short loop, in the program's own
-process, and the ratio is of the differences.
+The whole run has the costs that come once, such as the first census. The median turn does not, and is
+what a long run tends to.
+
+With --instructions, callgrind counts the instructions of the loop in the program's own process, after a
+warm-up. It does not see the kernel's.
 """
 
 import argparse
@@ -19,10 +22,13 @@ import tempfile
 from pathlib import Path
 
 PROGRAM = """
-import contextlib, os, sys, time, torch
+import contextlib, os, sys, threading, time, torch
 from torch import nn
 
 loop, tool = sys.argv[1:]
+if loop != "lone":
+    # CUDA, OpenMP, NumPy or tqdm give nearly every job a second thread, after which glibc's locks cost more.
+    threading.Thread().start()
 device = "cuda" if loop == "gpu" else "cpu"
 if loop == "cnn":
     shape, head = (16, 3, 32, 32), [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
@@ -36,7 +42,7 @@ if tool == "memory history":
 cores = sorted(os.sched_getaffinity(0))
 profiled = tool == "torch.profiler"
 with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nullcontext():
-    print("seconds 0", flush=True)
+    print("ready", os.getpid(), flush=True)
     for turn, steps in enumerate(iter(sys.stdin.readline, "")):
         # Cores differ in speed too, so every program begins this turn on the same one.
         os.sched_setaffinity(0, [cores[turn % len(cores)]])
@@ -51,9 +57,12 @@ with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nul
     if profiled:
         os._exit(0)  # Its report takes minutes, and is not counted.
 """
-STEPS = {"tiny": 20_000, "cnn": 600, "gpu": 12_000}
+STEPS = {"tiny": 20_000, "lone": 20_000, "cnn": 600, "gpu": 12_000}
+COUNTED_STEPS = {"tiny": 5_000, "cnn": 20}
 TURNS = 100
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+# Whether malloc returns its memory after every step is a matter of luck, worth a tenth of the CNN's time.
+STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+ENVIRONMENT = {**os.environ, **STEADY_MALLOC, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 PYTHON = [sys.executable]
 SIMULATED = ["whyoom", "run", "--simulate-gpu", "1GiB"]
 ON_CPU = {
@@ -73,23 +82,27 @@ def start(command: list[str], folder: str) -> subprocess.Popen[str]:
     return subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, text=True, **pipes)
 
 
-def seconds_of_turn(program: subprocess.Popen[str]) -> float:
+def answer(program: subprocess.Popen[str], word: str) -> str:
     assert program.stdout
     for line in program.stdout:
-        if line.startswith("seconds"):
-            return float(line.split()[1])
+        if line.startswith(word):
+            return line.split()[1]
     sys.exit(f"{program.args} failed")
+
+
+def take_turn(program: subprocess.Popen[str], steps: int) -> float:
+    print(steps, file=program.stdin, flush=True)
+    return float(answer(program, "seconds"))
 
 
 def play_round(loop: str, commands: dict[str, list[str]], folder: str) -> dict[str, list[float]]:
     programs = {tool: start([*command, "loop.py", loop, tool], folder) for tool, command in commands.items()}
     seconds: dict[str, list[float]] = {tool: [] for tool in programs}
     for program in programs.values():
-        seconds_of_turn(program)  # It is ready.
+        answer(program, "ready")
     for _ in range(TURNS):
         for tool in random.sample(list(programs), len(programs)):
-            print(STEPS[loop] // TURNS, file=programs[tool].stdin, flush=True)
-            seconds[tool].append(seconds_of_turn(programs[tool]))
+            seconds[tool].append(take_turn(programs[tool], STEPS[loop] // TURNS))
     for program in programs.values():
         program.communicate()
     return seconds
@@ -113,45 +126,40 @@ def timed(loop: str, rounds: int, peer_rounds: int, folder: str) -> None:
             )
 
 
-def counted(loop: str, folder: str) -> None:
-    def instructions(prefix: list[str], steps: int) -> int:
-        callgrind = [
-            "valgrind",
-            "--tool=callgrind",
-            "--callgrind-out-file=/dev/null",
-            "--child-silent-after-fork=yes",
-        ]
-        command = [*prefix, *callgrind, *PYTHON, "loop.py", loop, "none"]
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            env=ENVIRONMENT,
-            input=f"{steps}\n",
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        return int(re.findall(r"Collected : (\d+)", done.stderr)[0])
+def instructions_a_step(loop: str, prefix: list[str], folder: str) -> float:
+    callgrind = ["valgrind", "--tool=callgrind", "--instr-atstart=no", "--callgrind-out-file=counts.%p"]
+    program = start([*prefix, *callgrind, *PYTHON, "loop.py", loop, "none"], folder)
+    pid, steps = answer(program, "ready"), COUNTED_STEPS[loop]
+    for counting in ("on", "off"):
+        take_turn(program, steps)
+        subprocess.run(["vgdb", f"--pid={pid}", "instrumentation", counting], check=True, capture_output=True)
+    program.communicate()
+    return int(re.findall(r"^totals: (\d+)", Path(folder, f"counts.{pid}").read_text(), re.M)[0]) / steps
 
-    short, long = STEPS[loop] // 40, STEPS[loop] // 8
-    plain, watched = (
-        instructions(prefix, long) - instructions(prefix, short) for prefix in ([], ["whyoom", "run", "--"])
+
+def counted(loop: str, folder: str) -> None:
+    plain, again, watched = (
+        instructions_a_step(loop, prefix, folder) for prefix in ([], [], ["whyoom", "run", "--"])
     )
-    print(f"{loop:5} instructions    {watched / plain:.4f}x ({plain // (long - short):,} a step unwatched)")
+    ratios = f"plain again {again / plain:.4f}x, whyoom {watched / plain:.4f}x"
+    print(f"{loop:5} {plain:,.0f} instructions a step: {ratios}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("loops", nargs="*", default=list(STEPS), help=" ".join(STEPS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("loops", nargs="*", help=" ".join(STEPS))
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--peer-rounds", type=int, default=1, help="how many of the rounds include other tools"
     )
     parser.add_argument("--instructions", action="store_true")
     arguments = parser.parse_args()
+    known = list(COUNTED_STEPS if arguments.instructions else STEPS)
+    if not set(arguments.loops) <= set(known):
+        parser.error(f"choose from: {' '.join(known)}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "loop.py").write_text(PROGRAM)
-        for loop in arguments.loops:
+        for loop in arguments.loops or known:
             if arguments.instructions:
                 counted(loop, folder)
             else:

@@ -39,6 +39,17 @@ pub struct StackTable {
     frames: Vec<Frame>,
 }
 
+/// Lists a thread's frames, and returns a hash of their positions. Inlined, it would be short of
+/// registers, and take twice the instructions for each frame.
+#[inline(never)]
+fn read_frames(layout: &Layout, thread: api::ThreadState, frames: &mut Vec<Frame>) -> u64 {
+    frames.clear();
+    layout.frames(thread).fold(0, |hash, frame| {
+        frames.push(frame);
+        (hash.rotate_left(23) ^ layout.position(frame) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    })
+}
+
 impl StackTable {
     /// Where this thread is; `None` if it runs no Python.
     #[inline(always)]
@@ -49,12 +60,7 @@ impl StackTable {
         settings: &Settings,
         steps: &mut Steps,
     ) -> Option<Rc<Place>> {
-        self.frames.clear();
-        let mut hash = 0_u64;
-        for frame in layout.frames(thread) {
-            self.frames.push(frame);
-            hash = (hash.rotate_left(23) ^ layout.position(frame) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        }
+        let hash = read_frames(layout, thread, &mut self.frames);
         if self.frames.is_empty() {
             return None;
         }
