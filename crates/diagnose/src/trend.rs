@@ -95,7 +95,7 @@ fn of_points(first: Point, later: &[Point], end: Step, precision: Precision) -> 
     for (index, point) in later.iter().enumerate() {
         let (climb, low) = (crest.value.saturating_sub(trough.value), Point { value: point.low, ..*point });
         if share(climb, whole) >= TOOTH_SHARE && crest.value.saturating_sub(point.low) >= climb.div_ceil(2) {
-            let per_step = share(climb, crest.step.saturating_sub(trough.step));
+            let per_step = share(climb, steps_of_climb(trough, crest, later));
             let tooth = Trend { shape: Shape::Sawtooth, bytes: climb, per_step, until: crest.step };
             tallest = tallest.filter(|tallest| tallest.bytes >= climb).or(Some(tooth));
             troughs.push((index, low));
@@ -118,6 +118,19 @@ fn of_points(first: Point, later: &[Point], end: Step, precision: Precision) -> 
     let after = steady(last_trough, &later[last_release..], end, precision)
         .filter(|trend| trend.bytes / 2 > tooth.bytes);
     beneath.or(after).or(Some(tooth))
+}
+
+/// How long a tooth took to climb, without the wait before it, as when another loop ran first.
+fn steps_of_climb(trough: Point, crest: Point, points: &[Point]) -> Step {
+    let between = |step| points.partition_point(|point| point.step <= step);
+    let climb = points.get(between(trough.step)..between(crest.step)).unwrap_or_default();
+    let whole = crest.step.saturating_sub(trough.step);
+    match climb {
+        [first, second, _, ..] => {
+            whole.min(crest.step.saturating_sub(first.step) + second.step.saturating_sub(first.step))
+        }
+        _ => whole,
+    }
 }
 
 /// The trend of a series that is not released on the way.
@@ -189,6 +202,13 @@ mod tests {
     fn steady_growth_has_its_rate_and_size() {
         let trend = of_track(&(0..=600).map(|step| (step, 100 * step)).collect(), 600).unwrap();
         assert_eq!((trend.shape, trend.bytes, trend.per_step), (Shape::Growing, 60_000, 100.0));
+    }
+
+    #[test]
+    fn a_tooth_has_the_rate_of_its_climb() {
+        let track = (0..240).map(|step: Step| (step, 100 * (step % 60).saturating_sub(39))).collect();
+        let trend = of_track(&track, 240).unwrap();
+        assert_eq!((trend.shape, trend.bytes, trend.per_step), (Shape::Sawtooth, 2000, 100.0));
     }
 
     #[test]

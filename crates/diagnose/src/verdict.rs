@@ -237,7 +237,7 @@ fn judge(report: &Report, process: Option<&Process>) -> (Verdict, String) {
     match process {
         _ if !report.findings.is_empty() => (Verdict::Problem, format!("watched {watched}")),
         Some(_) if steps >= FEWEST_STEPS && !only_set_up => (Verdict::Healthy, format!("no leak or spike in {watched}")),
-        None => (Verdict::Inconclusive, "no process was seen to import torch; a launcher that resets PYTHONPATH, or `python -I`, hides it".into()),
+        None => (Verdict::Inconclusive, "no process was seen to import torch; either none got that far, or `python -I` or a launcher that resets PYTHONPATH hid it".into()),
         Some(_) => {
             let why = failure.map(|error| format!("the program ended with {}, and ", error.type_name)).unwrap_or_default();
             let seen = if steps == 0 || only_set_up { "no loop of steps was seen".to_owned() } else { format!("{watched} are too few to judge") };

@@ -133,7 +133,7 @@ impl Ledger {
         let module = if module == 0 { 0 } else { self.module_index(module) };
         if let Some(missed) = self.blocks.insert(address, Block { size, site, module, born: self.clock }) {
             cold_path();
-            self.release(missed, false);
+            self.release(missed);
         }
         let account = Self::touch(&mut self.accounts, &mut self.changed, site, &self.summit, self.clock);
         account.balance.live += size;
@@ -163,22 +163,25 @@ impl Ledger {
         }
     }
 
+    /// Returns the block if an earlier step allocated it.
     #[inline(always)]
-    pub fn free(&mut self, address: usize, in_backward: bool) {
-        if let Some(block) = self.blocks.remove(&address) {
-            self.release(block, in_backward);
-        }
+    pub fn free(&mut self, address: usize) -> Option<Block> {
+        let block = self.blocks.remove(&address)?;
+        self.release(block);
+        (block.born != self.clock).then_some(block)
+    }
+
+    pub fn note_freed_by_backward(&mut self, block: &Block) {
+        self.accounts[block.site as usize].site.freed_by_backward += block.size;
     }
 
     #[inline(always)]
-    fn release(&mut self, block: Block, in_backward: bool) {
+    fn release(&mut self, block: Block) {
         let account =
             Self::touch(&mut self.accounts, &mut self.changed, block.site, &self.summit, self.clock);
         account.balance.live -= block.size;
         if block.born == self.clock {
             account.balance.fresh -= block.size;
-        } else if in_backward {
-            account.site.freed_by_backward += block.size;
         }
         self.mapped -= if account.site.mapped { block.size } else { 0 };
         if block.module != 0 {
@@ -400,13 +403,13 @@ mod tests {
             ledger.allocate(address, size, StackId(stack), 0, false, When { step, ..When::default() });
         };
         allocate(&mut ledger, 1, 500, 1, 0);
-        ledger.free(1, false);
+        ledger.free(1);
         ledger.end_step(0, 0, 0);
         allocate(&mut ledger, 2, 10, 2, 1);
         ledger.end_step(1, 0, 1);
         allocate(&mut ledger, 3, 10, 2, 2);
         allocate(&mut ledger, 4, 70, 3, 2);
-        [2, 4].into_iter().for_each(|address| ledger.free(address, false));
+        [2, 4].into_iter().for_each(|address| _ = ledger.free(address));
         ledger.end_step(2, 0, 1);
         allocate(&mut ledger, 5, 5, 3, 3);
 
@@ -423,7 +426,7 @@ mod tests {
         for step in 0..200_000 {
             let size = if step == 123_456 { 9000 } else { 100 + step % 7 };
             ledger.allocate(1, size, StackId(1), 0, false, When { step, ..When::default() });
-            ledger.free(1, false);
+            ledger.free(1);
             ledger.end_step(step, 0, 1);
         }
         let memory = ledger.snapshot(200_000, 0, 1);

@@ -219,8 +219,22 @@ impl Recorder {
 
     #[inline(always)]
     pub fn free(&mut self, device: Device, address: usize) {
-        let in_backward = self.place.as_ref().is_some_and(|place| place.activity == Some(Activity::Backward));
-        self.ledger(device).free(address, in_backward);
+        if let Some(carried) = self.ledger(device).free(address)
+            && self.is_in_backward()
+        {
+            self.ledger(device).note_freed_by_backward(&carried);
+        }
+    }
+
+    /// The latest allocation alone does not tell: plain SGD makes none after the pass has ended.
+    #[inline]
+    fn is_in_backward(&self) -> bool {
+        let (Some(place), Some(layout)) = (&self.place, &self.layout) else { return false };
+        place.activity == Some(Activity::Backward) && {
+            // Autograd's device threads have no frames.
+            let mut frames = layout.frames(api::PyGILState_GetThisThreadState()).peekable();
+            frames.peek().is_none() || frames.any(|frame| layout.code(frame).0 == place.activity_code)
+        }
     }
 
     pub fn out_of_memory(&mut self, mut failure: OutOfMemory) -> Chores {

@@ -134,7 +134,7 @@ impl StackTable {
             place.identity = FxBuildHasher.hash_one((place.identity, address.0, expression));
             // An optimizer may be given a closure that does the whole step, as in Lightning.
             if activity.is_some() && (!opaque || place.activity == Some(Activity::OptimizerStep)) {
-                (opaque, place.activity) = (true, activity);
+                (opaque, place.activity, place.activity_code) = (true, activity, address.0);
                 place.in_optimizer |= activity == Some(Activity::OptimizerStep);
             }
             if !opaque {

@@ -48,6 +48,8 @@ pub struct Place {
     pub innermost: Option<LoopId>,
     /// The outermost thing that PyTorch is doing.
     pub activity: Option<Activity>,
+    /// The address of the code that does it.
+    pub activity_code: usize,
     /// It is under an optimizer's `step`, which may be given a closure that does all the work.
     pub in_optimizer: bool,
     pub in_closure: bool,

@@ -5,7 +5,7 @@ mod acquittal;
 mod suspects;
 
 use whyoom_evidence::units::{number, size};
-use whyoom_evidence::{Activity, Held, Holding, Link, Memory, Origin};
+use whyoom_evidence::{Activity, Held, Holding, Link, Memory, Origin, Phase, PhaseKind};
 use whyoom_source::culprit::Fault;
 
 use self::acquittal::acquittal;
@@ -143,7 +143,19 @@ fn describe(scene: &Scene, memory: &Memory, suspect: &Suspect) -> Finding {
     }
     leak::futile_attempts(scene, &mut finding, &step_loop);
     leak::caveat(scene, &mut finding, scene.phase(site.phase).map_or(0, |phase| phase.passes));
+    if let Some(phase) = scene.phase(site.phase).filter(|_| finding.cause == Cause::Graph) {
+        describe_untrained_history(scene, &mut finding, phase);
+    }
     finding
+}
+
+/// History from a loop with no backward pass is not needed at all, or is for one after the loop.
+fn describe_untrained_history(scene: &Scene, finding: &mut Finding, phase: &Phase) {
+    if phase.kind == PhaseKind::Evaluation && !scene.program.calls(&["backward"]).is_empty() {
+        finding.certain &= phase.passes > 1;
+        let detail = "No backward pass was seen to use this history. If none does, run the loop under `torch.no_grad()`.";
+        finding.details.push(detail.into());
+    }
 }
 
 /// Says what else kept batches use up. Returns whether that is running out.
