@@ -51,6 +51,30 @@ def test_a_full_folder(shop):
     assert "recording has stopped" in done.stderr and done.report["verdict"] == "inconclusive"
 
 
+def test_a_default_folder_that_cannot_be_made(shop):
+    shop.write(".whyoom", "in the way")
+    (shop.folder / "tmp").mkdir()
+    shop.env["TMPDIR"] = str(shop.folder / "tmp")
+    done = shop.diagnose(leak())
+    assert_unharmed_and_diagnosed(done)
+    (recording,) = (shop.folder / "tmp").glob("whyoom-*")
+    assert f"recording in {recording}" in done.stderr and recording.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "result", "words"),
+    [
+        ("", (7, "ran\n"), "runs unwatched"),
+        ("--output there", (7, "ran\n"), "runs unwatched"),
+        ("--steps 5", (125, ""), "cannot keep a recording"),
+    ],
+)
+def test_no_room_from_the_start(shop, options, result, words):
+    shop.write("train.py", "print('ran'); raise SystemExit(7)")
+    done = shop.call("sh", "-c", f"ulimit -f 0; exec whyoom run {options} train.py")
+    assert (done.returncode, done.stdout) == result and words in done.stderr
+
+
 SIGNAL_CENSUSES = """
     import glob, signal
 

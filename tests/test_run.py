@@ -90,6 +90,66 @@ def test_steps_stops_cleanly_and_strict_and_report_agree(shop):
     assert all(path.stat().st_mode & 0o077 == 0 for path in [recording, *recording.iterdir()])
 
 
+@pytest.mark.parametrize(
+    ("tidying", "status", "words"),
+    [("open('missing/model.pt', 'w')", 1, "failed after"), ("time.sleep(600)", 0, "ended it by a signal")],
+)
+def test_a_stop_that_goes_wrong_is_told(shop, tidying, status, words):
+    program = f"""
+        import time, torch
+
+        model = torch.nn.Linear(8, 8)
+        try:
+            while True:
+                model(torch.ones(8)).sum().backward()
+        finally:
+            {tidying}
+    """
+    done = shop.diagnose(program, "--steps", "20")
+    assert (done.returncode, done.report["ended"]["how"]) == (status, "stopped")
+    assert any(words in note["message"] for note in done.report["notes"])
+
+
+def test_history_dropped_after_a_backward_pass_was_not_used_by_it(shop):
+    program = """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4096), torch.nn.Tanh())
+        for epoch in range(4):
+            for _ in range(20):
+                model(torch.ones(128, 4)).sum().backward()
+            validation = 0
+            for _ in range(30):
+                validation += model(torch.ones(128, 4)).sum()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("graph", "validation")
+    assert finding["bytes_per_step"] == pytest.approx(2 << 20, rel=0.1)
+    assert "torch.no_grad()" in " ".join(finding["details"])
+
+
+def test_history_that_waits_for_its_backward_pass_is_not_told_early(shop):
+    program = """
+        import time, torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4096), torch.nn.Tanh())
+        for episode in range(8):
+            rewards = []
+            for _ in range(100):
+                rewards.append(model(torch.ones(64, 4)).sum())
+                time.sleep(0.15 * (episode == 0))
+            torch.stack(rewards).sum().backward()
+    """
+    done = shop.diagnose(program)
+    assert done.report["verdict"] == "healthy" and "while the program runs" not in done.stderr
+
+
+def test_what_python_changes_in_whyoom_is_not_handed_on(shop):
+    shop.env = {name: value for name, value in shop.env.items() if not name.startswith(("LC_", "LANG"))}
+    show = ["sh", "-c", "echo ${LC_CTYPE-unset}; grep SigIgn /proc/self/status"]
+    assert shop.whyoom("run", "--", *show).stdout == shop.call(*show).stdout
+
+
 def test_a_long_run_is_told_once_and_ended_by_for(shop):
     program = """
         import time, torch
@@ -163,7 +223,7 @@ def test_signals_reach_the_program_once(shop, send):
         """
         import signal
 
-        wanted = {signal.SIGUSR1, signal.SIGTERM}
+        wanted = {signal.SIGUSR1, signal.SIGRTMAX, signal.SIGTERM}
         signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
         print("ready", flush=True)
         while (got := signal.sigwait(wanted)) != signal.SIGTERM:
@@ -174,8 +234,9 @@ def test_signals_reach_the_program_once(shop, send):
     options = {"cwd": shop.folder, "env": shop.env, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(["whyoom", "run", "train.py"], start_new_session=True, **options) as run:
         assert run.stdout.readline() == "ready\n"
-        send(run.pid, signal.SIGUSR1)
-        assert run.stdout.readline() == "SIGUSR1\n"
+        for number in (signal.SIGUSR1, signal.SIGRTMAX):
+            send(run.pid, number)
+            assert run.stdout.readline() == f"{number.name}\n"
         with pytest.raises(subprocess.TimeoutExpired):
             run.wait(0.5)
         send(run.pid, signal.SIGTERM)

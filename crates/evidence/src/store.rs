@@ -16,7 +16,7 @@ pub const EXTENSION: &str = "whyoom";
 pub const JOB_FILE: &str = "job.whyoom";
 /// A file with this extension stands for a census under way, and holds its process id.
 pub const PENDING_EXTENSION: &str = "pending";
-/// The file that appears when the recorder has asked the program to stop.
+/// The file that appears when the recorder has asked the program to stop. It has that process's id.
 pub const STOPPED_MARKER: &str = "stopped";
 
 #[derive(Debug, thiserror::Error)]

@@ -1,12 +1,15 @@
 //! Where recordings go, and how many are kept.
 
-use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use anyhow::Context;
-use whyoom_evidence::store;
+use whyoom_evidence::{Job, store};
+use whyoom_report::printable;
+
+use crate::output::Stream;
 
 const DEFAULT: &str = crate::report::DEFAULT_FOLDER;
 const KEPT: usize = 20;
@@ -17,30 +20,58 @@ pub fn node() -> String {
 
 /// Makes a new folder for one run, which only its owner can read, and gives its absolute path.
 pub fn create(parent: Option<&Path>) -> anyhow::Result<PathBuf> {
-    let place = parent.unwrap_or(Path::new(DEFAULT));
-    let make = || {
-        fs::create_dir_all(place)?;
-        if parent.is_none() {
-            fs::write(place.join(".gitignore"), "*\n")?;
-        }
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
-        let name = format!("{time}-{}-{}", node().replace('/', "_"), std::process::id());
-        // Containers on different machines can agree in both name and process id.
-        for attempt in 0.. {
-            let folder = place.join(if attempt == 0 { name.clone() } else { format!("{name}-{attempt}") });
-            match fs::DirBuilder::new().mode(0o700).create(&folder) {
-                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
-                made => return made.and_then(|()| folder.canonicalize()),
-            }
-        }
-        Err(std::io::ErrorKind::AlreadyExists.into())
+    let made = match parent {
+        Some(parent) => create_in(parent, ""),
+        None => create_default().or_else(|error| {
+            let folder = create_in(&std::env::temp_dir(), "whyoom-").map_err(|_| error.kind())?;
+            let place = printable(&folder.to_string_lossy());
+            let _ = Stream::Stderr
+                .print(&format!("whyoom: cannot write to {DEFAULT}: {error}; recording in {place}\n"));
+            Ok(folder)
+        }),
     };
-    make().with_context(|| {
+    made.with_context(|| {
         format!(
             "cannot keep a recording in {}; name a folder that you may write to with --output",
-            place.display()
+            parent.unwrap_or(Path::new(DEFAULT)).display()
         )
     })
+}
+
+/// Whether [`create`] failed for want of space, which is no mistake of the user's.
+pub fn is_full(error: &anyhow::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| [StorageFull, QuotaExceeded, FileTooLarge].contains(&error.kind()))
+}
+
+fn create_default() -> io::Result<PathBuf> {
+    let ignore = Path::new(DEFAULT).join(".gitignore");
+    fs::create_dir_all(DEFAULT)?;
+    // Writing it again on a full disk would leave it empty.
+    if !fs::metadata(&ignore).is_ok_and(|file| file.len() > 0) {
+        fs::write(ignore, "*\n")?;
+    }
+    create_in(Path::new(DEFAULT), "")
+}
+
+fn create_in(place: &Path, prefix: &str) -> io::Result<PathBuf> {
+    fs::create_dir_all(place)?;
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
+    let name = format!("{prefix}{time}-{}-{}", node().replace('/', "_"), std::process::id());
+    // Containers on different machines can agree in both name and process id.
+    for attempt in 0.. {
+        let folder = place.join(if attempt == 0 { name.clone() } else { format!("{name}-{attempt}") });
+        match fs::DirBuilder::new().mode(0o700).create(&folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+            made => made?,
+        }
+        // A full disk may still have room for a folder.
+        let usable = store::write_job(&folder, &Job::default()).and_then(|()| folder.canonicalize());
+        return usable.inspect_err(|_| drop(fs::remove_dir_all(&folder)));
+    }
+    Err(io::ErrorKind::AlreadyExists.into())
 }
 
 /// Removes the oldest finished runs from the default folder. A run whose supervisor was killed is

@@ -1,6 +1,7 @@
 //! The command that starts the user's program, exactly as they would have, with the recorder in it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -27,6 +28,23 @@ pub struct Program {
     /// The script, module or command, for reports.
     pub name: String,
     pub words: Vec<OsString>,
+}
+
+impl Program {
+    /// The command, without what Python changed in whyoom's own process as it started.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.words[0]);
+        command.args(&self.words[1..]);
+        super::signals::restore_in(&mut command);
+        // Python replaces the C locale, and the kernel still has the environment from before that.
+        if let Ok(original) = std::fs::read("/proc/self/environ") {
+            match original.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"LC_CTYPE=")) {
+                Some(value) => command.env("LC_CTYPE", OsStr::from_bytes(value)),
+                None => command.env_remove("LC_CTYPE"),
+            };
+        }
+        command
+    }
 }
 
 impl Target {
@@ -89,8 +107,7 @@ impl Launch {
     /// `folder` is where the recording goes, as an absolute path.
     pub fn new(program: &Program, folder: &Path, limits: Limits, installation: &Installation) -> Launch {
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        let mut command = Command::new(&program.words[0]);
-        command.args(&program.words[1..]);
+        let mut command = program.command();
         // Python imports `sitecustomize` from here in every process, before any of the program.
         let mut path = installation.package.join("_boot").into_os_string();
         if let Some(theirs) = std::env::var_os("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {

@@ -9,17 +9,19 @@ mod tree;
 pub mod watch;
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use whyoom_diagnose::{Verdict, diagnose};
 use whyoom_evidence::{Ending, store};
+use whyoom_report::printable;
 
 use crate::output::{OutputOptions, Stream, print_error};
 use crate::rehearsal::{Rehearsal, RehearsalOptions};
 use crate::rerun::verify::Verify;
 use crate::{Installation, NOT_STARTED};
-use launch::{Launch, Limits, Target};
+use launch::{Launch, Limits, Program, Target};
 
 const STRICT_PROBLEM: u8 = 3;
 const STRICT_INCONCLUSIVE: u8 = 4;
@@ -60,6 +62,24 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a length of time such as 90s, 10m or 1h30m".into())
 }
 
+impl Arguments {
+    /// Whether the program would do just the same without whyoom.
+    fn only_watches(&self) -> bool {
+        !(self.strict
+            || self.verify
+            || self.rehearsal.simulates()
+            || self.steps.is_some()
+            || self.duration.is_some())
+    }
+}
+
+/// Becomes the program, since a job matters more than its recording. It returns only if that fails.
+fn run_unwatched(program: &Program, reason: &anyhow::Error) -> anyhow::Error {
+    let reason = printable(&format!("{reason:#}"));
+    let _ = Stream::Stderr.print(&format!("whyoom: the program runs unwatched: {reason}\n"));
+    anyhow::Error::from(program.command().exec()).context(watch::cannot_start(&program.words[0]))
+}
+
 /// `command_line` is the whole of it, since only that shows whether `--` came before the program.
 pub fn main(arguments: Arguments, command_line: &[OsString], installation: &Installation) -> u8 {
     let start = || {
@@ -67,7 +87,14 @@ pub fn main(arguments: Arguments, command_line: &[OsString], installation: &Inst
         let program = arguments.target.resolve(command_line, installation)?;
         let verify = arguments.verify.then(|| Verify::new(&program, &arguments.rehearsal, installation));
         let verify = verify.transpose()?;
-        let folder = folder::create(arguments.output.as_deref())?;
+        let folder = match folder::create(arguments.output.as_deref()) {
+            Err(error)
+                if arguments.only_watches() && (arguments.output.is_none() || folder::is_full(&error)) =>
+            {
+                return Err(run_unwatched(&program, &error));
+            }
+            made => made?,
+        };
         let limits = Limits { steps: arguments.steps, duration: arguments.duration };
         let mut launch = Launch::new(&program, &folder, limits, installation);
         verify.iter().for_each(|verify| verify.prepare(&mut launch));

@@ -7,15 +7,23 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, sigset_t};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, sigset_t};
 
-const PASSED_ON: [c_int; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
 /// A scheduler signals a job's processes one by one; this is long enough for it to reach them all.
 const SPREAD: Duration = Duration::from_millis(40);
+/// Signals that keep coming are held back for at most this many of those waits.
+const LONGEST_BURST: u32 = 5;
 
 /// The signals that ask whyoom itself to end, and the latest of them to have come.
 const INTERRUPTING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 static INTERRUPTION: AtomicI32 = AtomicI32::new(0);
+
+/// Every signal that would end whyoom and leave the program behind, but for SIGKILL and whyoom's own faults.
+fn passed_on() -> impl Iterator<Item = c_int> {
+    use libc::{SIGABRT, SIGALRM, SIGIO, SIGPROF, SIGPWR, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU};
+    let others = [SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGABRT, SIGVTALRM, SIGPROF, SIGIO, SIGPWR];
+    INTERRUPTING.into_iter().chain(others).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
 
 extern "C" fn note(signal: c_int) {
     if INTERRUPTING.contains(&signal) {
@@ -61,7 +69,7 @@ impl Signals {
         // SAFETY: the sets are valid, and empty when zeroed.
         let (waited, before) = unsafe {
             let (mut waited, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-            for signal in PASSED_ON.into_iter().chain([SIGCHLD]) {
+            for signal in passed_on().chain([SIGCHLD]) {
                 libc::sigaddset(&mut waited, signal);
             }
             libc::pthread_sigmask(libc::SIG_BLOCK, &waited, &mut before);
@@ -109,43 +117,58 @@ impl Signals {
         Some(pending >> (signal - 1) & 1 == 1)
     }
 
-    /// Waits for a child to end or for `patience` to pass. A signal meant for `program` is passed on,
-    /// and returned.
-    pub fn wait(&mut self, program: u32, patience: Duration) -> Option<c_int> {
+    /// The next signal, if one comes within `patience`.
+    fn next(&self, patience: Duration) -> Option<libc::siginfo_t> {
         let time =
             libc::timespec { tv_sec: patience.as_secs() as _, tv_nsec: patience.subsec_nanos().into() };
         // SAFETY: all three pointers are to valid structures.
-        let (signal, info) = unsafe {
+        unsafe {
             let mut info: libc::siginfo_t = std::mem::zeroed();
-            (libc::sigtimedwait(&self.waited, &mut info, &time), info)
-        };
-        if !PASSED_ON.contains(&signal) {
-            return None;
+            (libc::sigtimedwait(&self.waited, &mut info, &time) > 0).then_some(info)
         }
-        note(signal);
-        std::thread::sleep(SPREAD);
-        let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP;
-        if !self.witness_got(signal).unwrap_or(from_terminal) {
-            send(program, signal);
+    }
+
+    /// Waits for a child to end or for `patience` to pass. Signals meant for `program` are passed on.
+    pub fn wait(&mut self, program: u32, patience: Duration) {
+        let is_for_program = |info: &libc::siginfo_t| info.si_signo != SIGCHLD;
+        let Some(first) = self.next(patience).filter(is_for_program) else { return };
+        // A new witness would not know of the signals that come meanwhile, so they are taken together.
+        let mut burst = vec![first];
+        for _ in 0..LONGEST_BURST {
+            std::thread::sleep(SPREAD);
+            let before = burst.len();
+            burst.extend(std::iter::from_fn(|| self.next(Duration::ZERO)).filter(is_for_program));
+            if burst.len() == before {
+                break;
+            }
+        }
+        for libc::siginfo_t { si_signo: signal, si_code, .. } in burst {
+            note(signal);
+            let from_terminal = si_code == libc::SI_KERNEL && signal != SIGHUP;
+            if !self.witness_got(signal).unwrap_or(from_terminal) {
+                send(program, signal);
+            }
         }
         self.replace_witness();
-        Some(signal)
     }
 }
 
 impl Drop for Signals {
     fn drop(&mut self) {
         self.dismiss_witness();
-        let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the sets are valid. What is still pending was meant for the program, and must not
-        // cost the report.
-        unsafe {
-            while let signal @ 1.. = libc::sigtimedwait(&self.waited, std::ptr::null_mut(), &now) {
-                note(signal);
-            }
-            libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut());
+        // What is still pending was meant for the program, and must not cost the report.
+        while let Some(info) = self.next(Duration::ZERO) {
+            note(info.si_signo);
         }
+        // SAFETY: the set is valid.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut()) };
     }
+}
+
+/// Python ignores SIGXFSZ in whyoom's own process, and a program would inherit that.
+pub fn restore_in(command: &mut Command) {
+    // SAFETY: resetting a signal is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGXFSZ, libc::SIG_DFL))) };
 }
 
 pub fn send(pid: u32, signal: c_int) {

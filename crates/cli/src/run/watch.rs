@@ -1,5 +1,6 @@
 //! The supervising loop: from starting the program until its recording is complete.
 
+use std::ffi::OsStr;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -39,10 +40,7 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
 
     let mut signals = Signals::hold();
     signals.release_in(&mut command);
-    let name = command.get_program().to_string_lossy().into_owned();
-    let mut child = command
-        .spawn()
-        .with_context(|| format!("cannot start {name}; check that it is installed and on PATH"))?;
+    let mut child = command.spawn().with_context(|| cannot_start(command.get_program()))?;
 
     let (start, mut announcer, mut cards) = (Instant::now(), Announcer::default(), None);
     let (mut next_sample, mut next_save, mut next_look) = (SAMPLE_GAP, Duration::ZERO, FIRST_LOOK);
@@ -88,12 +86,21 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
         }
     };
 
-    let stopped = folder.join(store::STOPPED_MARKER).exists() || stopping.is_some_and(|(_, tries)| tries > 1);
-    let ending = match status.signal() {
-        _ if stopped => Ending::Stopped,
-        Some(signal) => Ending::Signal(signal),
-        None => Ending::Exit(status.code().unwrap_or(0)),
-    };
+    let own_ending = status.signal().map_or(Ending::Exit(status.code().unwrap_or(0)), Ending::Signal);
+    let signalled = stopping.is_some_and(|(_, tries)| tries > 1);
+    let stopped_process = std::fs::read_to_string(folder.join(store::STOPPED_MARKER)).ok();
+    let ending = if signalled || stopped_process.is_some() { Ending::Stopped } else { own_ending };
+    // A launcher fails when its ranks stop one by one, but a stopped program's failure is its own.
+    let failed_anyway =
+        !signalled && own_ending != Ending::Exit(0) && stopped_process == Some(child.id().to_string());
+    if signalled {
+        job.gaps.push(format!(
+            "the program was still running {} seconds after it was to stop, so whyoom ended it by a signal",
+            GRACE.as_secs()
+        ));
+    } else if failed_anyway {
+        job.gaps.push(format!("the program failed after it had been told to stop ({status})"));
+    }
     job.seconds = start.elapsed().as_secs_f64();
     job.oom_kills = host.oom_kills().zip(kills_before).map(|(now, before)| now.saturating_sub(before));
     job.ending = Some(ending);
@@ -103,7 +110,11 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
         job.gaps.push("a census did not finish in time, so a holder may be missing".into());
         let _ = store::write_job(&folder, &job);
     }
-    Ok(ending)
+    Ok(if failed_anyway { own_ending } else { ending })
+}
+
+pub fn cannot_start(command: &OsStr) -> String {
+    format!("cannot start {}; check that it is installed and on PATH", command.display())
 }
 
 /// Like [`watch`], for a guarded run. It also fails if the simulation refused the program's torch.

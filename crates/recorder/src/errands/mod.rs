@@ -83,7 +83,7 @@ fn stop_program() {
     }
     let folder = with(|recorder| recorder.settings.folder.clone());
     write_last_checkpoint();
-    let _ = store::write_marker(&folder.join(store::STOPPED_MARKER), "");
+    let _ = store::write_marker(&folder.join(store::STOPPED_MARKER), &std::process::id().to_string());
     // SAFETY: any thread may ask for a call at the main thread's next safe point.
     unsafe { api::Py_AddPendingCall(raise_exit, std::ptr::null_mut()) };
 }
