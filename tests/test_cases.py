@@ -1,6 +1,7 @@
 """Every program in tests/cases gets the diagnosis in its expect.toml."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import jsonschema
@@ -30,20 +31,24 @@ ON_EVERY_VERSION = {
 
 
 def programs():
+    """`make test` has time for the healthy cases, and for two of each cause in each memory."""
+    seen = Counter()
     for path in sorted(CASES.glob("*/expect.toml")):
         expect = tomllib.loads(path.read_text())
+        kind, needs_gpu = (expect["cause"], expect["memory"]), "cuda" in expect["needs"]
+        seen[kind] += 1
+        is_chosen = seen[kind] <= 2 or expect["cause"] == "none"
         for script in sorted(path.parent.glob("*.py")):
             name = f"{path.parent.name}-{script.stem}"
-            needs_gpu = "cuda" in expect["needs"]
             if not needs_gpu:
-                marks = [pytest.mark.versions] if name in ON_EVERY_VERSION else []
                 # Tensors are counted exactly, so a mended program tells least.
                 is_mended = script.stem == "good" and script.with_stem("bad").exists()
-                if is_mended and expect["memory"] == "device":
-                    marks.append(pytest.mark.slow)
+                often = is_chosen and not (is_mended and expect["memory"] == "device")
+                marks = (
+                    pytest.mark.versions if name in ON_EVERY_VERSION else [] if often else pytest.mark.slow
+                )
                 yield pytest.param(script, expect, [], id=name, marks=marks)
-            # All of them on the simulated GPU would double the time.
-            often = needs_gpu or name in ON_EVERY_VERSION
+            often = needs_gpu or (name in ON_EVERY_VERSION and expect["memory"] == "device")
             flags = ["--simulate-gpu", expect.get("gpu", "8GiB")]
             yield pytest.param(
                 script, expect, flags, id=f"{name}-gpu", marks=[] if often else pytest.mark.slow

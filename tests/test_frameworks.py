@@ -62,11 +62,12 @@ def check(shop, device, programs):
         assert libraries == (["The holder is inside torchmetrics."] if "metric" in program else [])
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
 def test_frameworks(shop, device):
     check(shop, device, [program for program in EXPECTED if "distilgpt2" not in program])
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_pretrained_model(shop):
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError

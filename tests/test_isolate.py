@@ -22,8 +22,8 @@ def isolate(shop, script, *flags):
     ("case", "steps", "place", "cure"),
     [
         pytest.param("packet-features-ctypes", 100, "data-pipeline", "one-batch", marks=pytest.mark.versions),
-        ("nearest-neighbour-search", 400, "malloc", "trim-malloc"),
-        ("variable-length-vocoder", 80, "onednn", "no-onednn-cache"),
+        pytest.param("nearest-neighbour-search", 400, "malloc", "trim-malloc", marks=pytest.mark.slow),
+        pytest.param("variable-length-vocoder", 80, "onednn", "no-onednn-cache", marks=pytest.mark.slow),
     ],
 )
 def test_growth_is_placed(shop, case, steps, place, cure):

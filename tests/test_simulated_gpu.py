@@ -167,6 +167,7 @@ def test_a_forked_child_cannot_use_cuda_and_a_spawned_one_shares_the_card(shop):
     assert done.seen == {"allowance": 665 * MIB, "with worker": (665 + 2) * MIB, "after worker": 0}
 
 
+@pytest.mark.slow
 def test_lightning_and_transformers_train_and_save(shop):
     seen = simulate(shop, PROGRAMS / "simulated_frameworks.py").seen
     assert seen == {
