@@ -108,6 +108,8 @@ pub const DEPEND_ON_MODE: Names =
 pub const BACKWARD: Names = &["backward", "manual_backward"];
 /// Names that show that code wants gradients, with or without such a call.
 pub const ABOUT_GRADIENTS: Names = &["requires_grad", "requires_grad_", "grad", "grad_fn"];
+/// Those that show that a model is trained, though the backward pass may be a library's.
+pub const ABOUT_TRAINING: Names = &["train", "fit", "optim", "optimizer", "training_step", "compute_loss"];
 /// Context managers and decorators that turn gradients off.
 pub const NO_GRADIENTS: Names = &["no_grad", "inference_mode"];
 /// torch's own decorators for a function.
@@ -129,7 +131,7 @@ pub const MODULE_METHODS: Names =
 #[rustfmt::skip]
 pub const COMMON_METHODS: Names = &[
     "to", "step", "backward", "forward", "train", "eval", "mean", "sum", "item", "size", "view", "apply",
-    "zero_grad", "state_dict", "load_state_dict",
+    "zero_grad", "state_dict", "load_state_dict", "scale",
 ];
 /// Base classes of which torch calls only special methods and [`CALLED_BY_TORCH`].
 pub const PLAIN_BASES: Names = &["Module", "Dataset", "IterableDataset"];
@@ -138,6 +140,10 @@ pub const CALLED_BY_TORCH: Names =
     &["forward", "train", "_apply", "state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state"];
 /// The starts of calls that put together, or read in, arrays that the program needs whole.
 pub const JOINS_ARRAYS: Names = &["concatenate(", "stack(", "array(", "load("];
+/// The usual names of the model that is trained.
+pub const MODEL_NAMES: Names = &["model", "net", "network"];
+/// Libraries' meters whose `update` adds its first argument to a sum, as it is.
+pub const SUMMING_METERS: Names = &["timm.utils.AverageMeter", "timm.utils.metrics.AverageMeter"];
 /// The usual names of a loss function.
 pub const LOSS_FUNCTIONS: Names = &["criterion", "loss_fn", "loss_func", "loss_function"];
 /// Where the standard library keeps what it is given: the attribute, the call that puts it there, and the method that undoes that.
@@ -184,6 +190,9 @@ pub const SET_UP: Names = &["__init__", "setup"];
 pub const EVALUATION_HOOK_PREFIXES: Names = &["on_validation_", "on_test_", "on_predict_"];
 /// Methods whose result a framework backpropagates.
 pub const RETURNS_LOSS: Names = &["training_step", "forward", "compute_loss"];
+/// Other usual names of a method that makes a batch's loss.
+pub const COMPUTES_LOSS: Names =
+    &["__call__", "loss", "get_loss", "calc_loss", "calculate_loss", "train_step"];
 
 /// Packages whose functions make samples' data.
 pub const DATA_PACKAGES: Names = &[
@@ -242,4 +251,10 @@ pub fn is_collecting_metric(class: &str) -> bool {
     ];
     let plain = ["Binary", "Multiclass", "Multilabel"].iter().find_map(|task| class.strip_prefix(task));
     CLASSES.contains(&plain.unwrap_or(class)) || class.starts_with("Retrieval")
+}
+
+/// Whether a class or variable with this name is a running average of what it is given.
+pub fn is_meter(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.contains("meter") && !name.contains("parameter")
 }

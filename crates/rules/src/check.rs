@@ -1,17 +1,20 @@
 //! Runs the static rules on a file together with what it imports, and honours suppression comments.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use whyoom_source::{Node, Project, Unreadable, apply_edits};
 
 use crate::Fix;
+use crate::rules::cached_method::caches;
 use crate::rules::metric_not_reset::collecting_metrics;
 use crate::rules::{Finding, Rule};
+use crate::unit_tests::is_in_unit_test;
 
 /// Each fix is tried on the whole file, so only this many are offered at a time.
 const MAX_FIXES: usize = 100;
-/// Imports are followed, nearest first, until this much code has been read. That is all of a usual
-/// training project, and keeps a check of a large library linear in its size.
+/// Imports are followed, nearest first and unused ones last, until this much code has been read. That is all of a
+/// usual training project, and keeps a check of a large library linear in its size.
 const MAX_IMPORTED_BYTES: usize = 512 << 10;
 
 /// One mistake.
@@ -51,7 +54,11 @@ impl Checker<'_> {
                 && project.loaders().is_empty()
                 && collecting_metrics(&project).is_empty())
         };
-        if alone.is_empty() && !trains() {
+        // Whether a method's class is a module may be told only by its base.
+        let caches_method = || {
+            project.mentions("cache") && caches(&project).iter().any(|it| it.statement().is_bound_method())
+        };
+        if alone.is_empty() && !trains() && !caches_method() {
             return Ok(alone);
         }
         self.add_imports(&mut project);
@@ -64,29 +71,33 @@ impl Checker<'_> {
 
     fn add_imports(&self, project: &mut Project) {
         let (mut next, mut bytes) = (0, 0);
-        while next < project.files.len() {
-            let imports = project.modules().nth(next).map(Node::imported_files).unwrap_or_default();
-            for paths in imports {
-                let found = paths.iter().find_map(|path| Some((path, (self.open)(path)?)));
-                let found = found.filter(|(path, _)| project.module_of(path).is_none());
-                let Some((path, text)) = found else { continue };
-                bytes += text.len();
-                if bytes > MAX_IMPORTED_BYTES {
-                    return;
+        let (mut used, mut unused) = (VecDeque::new(), VecDeque::new());
+        loop {
+            for module in project.modules().skip(next) {
+                for import in module.imported_files() {
+                    if import.is_used { &mut used } else { &mut unused }.push_back(import.paths);
                 }
-                // A file that does not parse is reported when its own turn comes.
-                let _ = project.add(path, &text, false);
             }
-            next += 1;
+            next = project.files.len();
+            let Some(paths) = used.pop_front().or_else(|| unused.pop_front()) else { return };
+            let found = paths.iter().find_map(|path| Some((path, (self.open)(path)?)));
+            let found = found.filter(|(path, _)| project.module_of(path).is_none());
+            let Some((path, text)) = found else { continue };
+            bytes += text.len();
+            if bytes > MAX_IMPORTED_BYTES {
+                return;
+            }
+            // A file that does not parse is reported when its own turn comes.
+            let _ = project.add(path, &text, false);
         }
     }
 
     fn diagnostics(&self, project: &Project) -> Result<Vec<Diagnostic>, Unreadable> {
         let (mut diagnostics, mut fixes) = (Vec::new(), 0);
         for &rule in self.rules {
-            for finding in
-                rule.find(project).into_iter().filter(|it| it.at.may_run() && !is_suppressed(it, rule))
-            {
+            let counts =
+                |it: &Finding| it.at.may_run() && !is_in_unit_test(it.at) && !is_suppressed(it, rule);
+            for finding in rule.find(project).into_iter().filter(counts) {
                 let Finding { at, message, label, advice, fix } = finding;
                 let fix = fix.filter(|_| fixes < MAX_FIXES).and_then(|fix| self.vetted(fix, at));
                 fixes += usize::from(fix.is_some());

@@ -8,6 +8,7 @@ mod fix;
 mod mistakes;
 mod notebook;
 pub mod rules;
+mod unit_tests;
 
 pub use check::{Checker, Diagnostic};
 pub use document::{Document, DocumentError, Position, Review};

@@ -11,7 +11,7 @@ mod text;
 mod torch;
 
 pub use edit::{Edit, apply_edits};
-pub use model::{How, Origin, Part, Path, Step, Store, closure};
+pub use model::{How, ImportedFile, Origin, Part, Path, Step, Store, closure};
 pub use patch::{Patch, PatchError, Rewrite};
 pub use syntax::{File, Kind, MAX_FILE_BYTES, MAX_NESTING, Node, Project, Role, Unreadable};
 pub use text::{Codec, Text, Undecodable, set_codec, text_of};

@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     why: "The cache belongs to the class and its keys include `self`, so a model that has been deleted keeps its \
           weights. Tensors are hashed by identity, so a tensor argument never hits, and each call adds its \
           arguments and its result.",
-    spared: "A cache with an explicit numeric `maxsize`, one that is cleared with `cache_clear()`, and a \
+    spared: "A cache with a `maxsize` below the default of 128, one that is cleared with `cache_clear()`, and a \
              function that takes no tensor and is no method of a module or of a module's owner.",
     patch: "Removes the decorator. Unsafe: results are computed again, and are no longer one shared object.",
     bad: r#"
@@ -33,12 +33,17 @@ class Attention(torch.nn.Module):
 "#,
 };
 
+/// The entries that `lru_cache` keeps unless it is told otherwise.
+const DEFAULT_SIZE: u64 = 128;
+
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found = caches(project);
     found.retain(|cache| {
         let method = cache.statement();
-        let bounded =
-            cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(|size| size.text() != "None");
+        let is_small = |size: Node| {
+            size.text() != "None" && !size.text().parse().is_ok_and(|size: u64| size >= DEFAULT_SIZE)
+        };
+        let bounded = cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(is_small);
         let has_model = |class: Node| {
             let mut attributes = class.walk().filter(|it| it.is_written() && it.is_own_attribute());
             class.is_module_class() || attributes.any(Node::is_model)

@@ -34,7 +34,9 @@ def resume(model, loader):
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let on_gpu = |call: &Node| {
-        call.comes_from(&["torch"]) && call.argument(1, "map_location").is_some_and(Node::names_gpu)
+        // A dict maps each saved device to the one to load onto.
+        let devices = call.argument(1, "map_location").map(super::graph_kept::items).unwrap_or_default();
+        call.comes_from(&["torch"]) && devices.into_iter().any(Node::names_gpu)
     };
     let loads = project.calls(&["load"]).into_iter().filter(on_gpu);
     let targets = loads.filter_map(|call| call.under(Kind::Assign, Role::Value)?.child(Role::Target));

@@ -48,7 +48,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let stores = maker.reach().into_iter().flat_map(Node::walk).flat_map(Node::stores);
         let into_records = stores.filter_map(|store| Some((record_path(&store)?, store)));
         let first = into_records.into_iter().find(|(path, store)| {
-            !is_guarded(store) && !overwrites(store) && is_stored_plainly(path) && is_bulky(store.value)
+            is_lasting_in(maker, path)
+                && !is_guarded(store)
+                && !overwrites(store)
+                && is_stored_plainly(path)
+                && is_bulky(store.value)
         });
         if let Some((path, store)) =
             first.filter(|(_, store)| found.iter().all(|other| other.at != store.site))
@@ -57,6 +61,19 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         }
     }
     found
+}
+
+/// Whether the path starts at the dataset itself, and not at a sample or helper, in a container that keeps its items.
+fn is_lasting_in<'a>(maker: Node<'a>, path: &Path<'a>) -> bool {
+    let is_dataset = path
+        .base
+        .class()
+        .zip(maker.class())
+        .is_some_and(|(ours, theirs)| theirs.related_classes().contains(&ours));
+    let is_emptied = |record: Node| !record.removals().is_empty();
+    let variable =
+        path.taken_at.and_then(|(taken, _)| taken.under(Kind::Assign, Role::Value)?.child(Role::Target));
+    is_dataset && !variable.is_some_and(|it| maker.name() == "__iter__" && is_emptied(it))
 }
 
 fn is_bulky(value: Node<'_>) -> bool {
@@ -81,8 +98,12 @@ fn overwrites(store: &Store<'_>) -> bool {
 fn is_guarded(store: &Store<'_>) -> bool {
     let is_option = |node: Node| node.is_own_attribute() && node.name().to_lowercase().contains("cache");
     let record = store.container().map_or("", Node::text);
+    let missing = format!(" not in {}", store.place.outermost().text());
     store.site.conditions().any(|test| {
-        test.text().contains(record) || test.text().contains(" is None") || test.walk().any(is_option)
+        test.text().contains(record)
+            || test.text().contains(&missing)
+            || test.text().contains(" is None")
+            || test.walk().any(is_option)
     })
 }
 

@@ -6,12 +6,12 @@ use crate::Fix;
 
 pub(super) const PAGE: Page = Page {
     id: "eval-with-grad",
-    summary: "A model is evaluated after `.eval()` with gradients still on.",
+    summary: "A model is evaluated after `.eval()` or `from_pretrained` with gradients still on.",
     why: "`.eval()` changes dropout and normalisation, not autograd. Every layer's activations are saved for a \
           backward pass that never comes, and the last batch's are still there while the next is computed.",
     spared: "Code under `no_grad`, `inference_mode` or `set_grad_enabled`, directly or through all its callers; \
-             Lightning's evaluation hooks; frozen models; functions that take gradients; and a single forward \
-             pass in a test, or in a file that does not train, unless a class detaches its result. A decorator that cannot be read is taken to \
+             Lightning's evaluation hooks; frozen models; functions and models that take gradients; and a single forward \
+             pass in a test, a constructor or a file that does not train, unless a class detaches its result. A decorator that cannot be read is taken to \
              turn gradients off.",
     patch: "Wraps the loop in `torch.no_grad()`. Safe when the loop calls the model itself, the model is built in the project \
             and has no attention layer of torch's (those switch kernels), nothing calls `autograd.grad`, and no \
@@ -57,7 +57,24 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             found.push(wasteful);
         }
     }
+    for (pass, block, model) in project.step_loops().into_iter().filter_map(pass_in_inference) {
+        if found.iter().all(|other| !block.contains(other.at) && !other.at.runs(pass)) {
+            let mut wasteful = finding(pass, block, model);
+            // Gradients may be on for the sake of a caller that is not in sight.
+            wasteful.fix = wasteful.fix.map(|fix| Fix::unsure(fix.edits));
+            found.push(wasteful);
+        }
+    }
     found
+}
+
+/// A pass through a model that was put in evaluation mode elsewhere, or came in it; its loop; and the model.
+fn pass_in_inference(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>, Node<'_>)> {
+    let passes =
+        steps.only_evaluates().then(|| steps.walk())?.filter(|it| it.is_forward_pass() && !is_in_test(*it));
+    passes.filter_map(|pass| Some((pass, steps.statement(), pass.callee()?))).find(|&(pass, block, model)| {
+        model.is_only_evaluated() && gives_graph(pass) && is_wasteful(pass, block, model)
+    })
 }
 
 fn direct_pass<'a>(switch: Node<'a>, model: Node<'a>) -> Option<Node<'a>> {
@@ -201,11 +218,27 @@ fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
     };
     let in_training = pass.function().is_some_and(|def| def.name() == "forward" || def.is_batch_hook());
     let trains = || !pass.module().calls(&["backward"]).is_empty();
-    (repeated || !is_in_test(pass) && trains())
+    (repeated || !is_in_test(pass) && trains() && pass.scope().name() != "__init__")
         && !in_training
         && !pass.gradients_are_off()
         && !model.may_be_frozen()
         && !differentiates()
+        && !decides_about_gradients(pass)
+}
+
+/// Whether the model's own code turns gradients off, or takes one: a force as that of an energy, say.
+fn decides_about_gradients(pass: Node<'_>) -> bool {
+    let switches = |def: &Node| {
+        def.turns_gradients_off()
+            || def.all(Role::Body).any(|it| {
+                it.turns_gradients_off() && it.onwards().all(|it| it.is(Kind::With) || it.is(Kind::Return))
+            })
+    };
+    let wants_one = |node: Node| node.is(Kind::Keyword) && node.value().is_some_and(|it| it.text() == "True");
+    let takes_one = |code: &Node| {
+        code.calls(&["grad"]).into_iter().any(Node::is_backward) || code.find("requires_grad").any(wants_one)
+    };
+    pass.targets().iter().any(switches) || pass.reach().iter().any(takes_one)
 }
 
 fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Option<Fix> {

@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "pyplot keeps every figure that it has made until `close` is called, with its canvas and the arrays it \
           shows. `savefig`, `clf` and `del` do not release it.",
     spared: "Figures that a `plt.close` may reach, or that are shown, numbered or given to TensorBoard's \
-             `add_figure`; loops of at most 20 turns; and programs that do not import PyTorch.",
+             `add_figure` or the like; one that is made only for want of the caller's axes; loops of at most 20 turns; and programs that do not import PyTorch.",
     patch: "Closes the figure after its last use. Unsafe: a notebook no longer displays it.",
     bad: r#"
 import matplotlib.pyplot as plt
@@ -63,11 +63,49 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
                 && release.arguments().next().is_none()
                 && chain.iter().all(|node| !node.scope().runs(*release))
         };
-        chain.iter().any(|node| node.uses_torch())
-            && chain.iter().any(|&node| node.loops().any(long) || in_hook(node))
+        let repeats = || chain.iter().any(|&node| node.loops().any(long) || in_hook(node));
+        (chain.iter().any(|node| node.uses_torch()) && repeats() || is_for_a_logger(*call))
+            && !is_optional(*call)
+            && !is_given_away(*call)
             && releases.iter().all(|release| is_for_another(release) || is_out_of_reach(release))
     });
     figures.into_iter().map(finding).collect()
+}
+
+/// Whether the figure is made only for a caller that brings no axes of its own, or under an option that is off.
+fn is_optional(call: Node<'_>) -> bool {
+    let decides = |parameter: Node| {
+        let is_given =
+            || parameter.scope().callers().iter().any(|call| parameter.argument_in(*call).is_some());
+        match parameter.value().map(Node::text) {
+            Some("None") => is_given() && ["ax", "fig"].iter().any(|word| parameter.name().contains(word)),
+            Some("False") => !is_given(),
+            _ => false,
+        }
+    };
+    let variables = call.conditions().flat_map(Node::walk).filter(|it| it.is(Kind::Name));
+    variables.flat_map(Node::reaching).any(|it| it.is(Kind::Param) && decides(it))
+}
+
+/// Whether the figure is returned to code that closes it, or hands it to a logger's method for figures.
+fn is_given_away(call: Node<'_>) -> bool {
+    let takes = |taker: Node| {
+        taker.name() == "close"
+            || taker.name().contains("figure") && taker.targets().is_empty() && !taker.comes_from(PYPLOT)
+    };
+    call.dependents(|_| true).into_iter().filter_map(Node::passed_to).any(takes)
+}
+
+/// Whether a function that only others call turns this figure into pixels, as for a logger, and lets go of it.
+fn is_for_a_logger(call: Node<'_>) -> bool {
+    let def = call.scope();
+    let figure = call.statement().all(Role::Target).flat_map(Node::walk).find(|it| it.is_written());
+    let stays = |read: &Node| read.under(Kind::Attribute, Role::Value).is_some();
+    def.is(Kind::Def)
+        && def.callers().is_empty()
+        && !def.calls(&["tostring_rgb", "tostring_argb", "buffer_rgba", "BytesIO"]).is_empty()
+        && (call.uses_torch() || !def.calls(&["detach", "cpu"]).is_empty())
+        && figure.is_none_or(|it| it.is(Kind::Name) && it.reads().iter().all(stays))
 }
 
 /// The calls that make a new figure each time.

@@ -1,8 +1,13 @@
+mod beside_the_loss;
+mod detaching;
 mod module_state;
+mod weight_average;
 
 use whyoom_knowledge::api;
-use whyoom_source::{Edit, How, Kind, Node, Project, Role, Store};
+use whyoom_source::{How, Kind, Node, Project, Role, Store};
 
+pub use self::detaching::{cut, cut_factors, detached, detached_if_tensor};
+use self::detaching::{cut_whole, handovers, operands, parameters_in};
 use super::{Finding, Page};
 use crate::Fix;
 
@@ -13,7 +18,8 @@ pub(super) const PAGE: Page = Page {
           of such results chains every step's graph together. Where `backward()` has not run through it, the \
           graph keeps its activations; where it has, the nodes alone still grow without end.",
     spared: "Values that are later backpropagated, such as a loss summed over several batches; values that are \
-             detached or made with gradients off; and containers that are bounded or made afresh in each step.",
+             detached, even under a condition, or made with gradients off; results that are named as counts; and \
+             containers that are bounded, or made afresh in each step or for one step's micro-batches.",
     patch: "Adds `.detach()`. Safe when the value is known to be a tensor, and no later backward pass can \
             use what is stored.",
     bad: r#"
@@ -38,6 +44,9 @@ def train(model, loader, optimizer):
 "#,
 };
 
+/// Words in the source of a loop over the micro-batches of one step.
+const PARTS_OF_STEP: &[&str] = &["accum", "micro", "batch_group"];
+
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found = module_state::find(project);
     for (store, loop_node) in project.stores_per_step() {
@@ -45,14 +54,21 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         if values.is_empty() || found.iter().any(|other| other.at == store.site) {
             continue;
         }
-        let emptied = store.place.removals().into_iter().any(|removal| loop_node.runs(removal));
+        let emptied = store
+            .place
+            .removals()
+            .into_iter()
+            .any(|removal| loop_node.runs(removal) || removal.is_call(&["pop", "popleft"]));
         let limited = store.place.removals().is_empty() && store.place.is_bounded();
         // A rollout is kept for the agent to learn from.
         let escapes = store.place.escapes() || loop_node.acts() && store.place.is_handed_on();
         let done_with = loop_node.trains() && loop_node.find("create_graph").next().is_none()
-            || !loop_node.evaluation_switches().is_empty();
+            || !loop_node.evaluation_switches().is_empty()
+            || loop_node.only_evaluates();
         if store.outlives_turn_of(loop_node)
+            && !ends_with_step(&store, loop_node)
             && !emptied
+            && !only_differentiates(loop_node)
             && !limited
             && !module_state::is_truncated(store.place.outermost())
             && !store.place.feeds_backward()
@@ -75,39 +91,12 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             }
         }
     }
-    found
-}
-
-/// Detaches a tensor, or the tensors of a dict. Other containers have no patch.
-fn cut_whole(value: Node<'_>) -> Option<Vec<Edit>> {
-    let is_any = |kinds: &[Kind]| value.identities().iter().any(|it| kinds.contains(&it.kind()));
-    let has_keys = |read: &Node| {
-        let key = read.under(Kind::Subscript, Role::Value).and_then(|entry| entry.child(Role::Index));
-        key.is_some_and(|key| key.is(Kind::Text))
-    };
-    let made_by = |names: &[&str]| value.identities().iter().any(|it| it.is_call(names));
-    if is_any(&[Kind::Dict]) || made_by(&["dict"]) || value.reads().iter().any(has_keys) {
-        // The patch stores a plain dict, and a copy: a model's output may be of a class of its own.
-        let is_output = value.identities().iter().any(|it| it.is_forward_pass() && it.targets().is_empty());
-        let fills_later = |read: &Node| {
-            let entry = read.under(Kind::Subscript, Role::Value);
-            value.precedes(*read)
-                && (entry.is_some_and(Node::is_written)
-                    || read.method_call().is_some_and(|call| !call.stores().is_empty()))
-        };
-        if is_output || made_by(&["defaultdict", "Counter"]) || value.reads().iter().any(fills_later) {
-            return None;
+    for further in beside_the_loss::find(project).into_iter().chain(weight_average::find(project)) {
+        if found.iter().all(|other| other.at != further.at) {
+            found.push(further);
         }
-        let (torch, mut edits) = value.importing("torch")?;
-        let entries = value.suffixed(".items()").text;
-        edits.push(
-            value.replaced(format!("{{k: v.detach() if {torch}.is_tensor(v) else v for k, v in {entries}}}")),
-        );
-        return Some(edits);
     }
-    let is_container = is_any(&[Kind::List, Kind::Tuple, Kind::Comprehension])
-        || made_by(&["list", "tuple", "set", "OrderedDict", "defaultdict", "deque", "Counter"]);
-    (!value.holds_loss() && !is_container).then(|| vec![detached(value)])
+    found
 }
 
 /// The parts of a stored value that bring a graph into something that grows.
@@ -117,8 +106,13 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
     };
     let mut values = match store.how {
         How::Add | How::Merge if store.site.is(Kind::Call) && !store.site.targets().is_empty() => Vec::new(),
+        _ if is_appended_by_class(store) => vec![store.value],
+        How::Add if !is_sum(store) && keeps_nothing_more(store) => Vec::new(),
         How::Add if !is_sum(store) => items(store.value),
         How::Merge if store.site.name() != "update" => items(store.value),
+        How::Merge if is_library_meter(store.place) && store.site.positional(0) == Some(store.value) => {
+            vec![store.value]
+        }
         How::Set | How::Add if store.site.gradients_are_off() => Vec::new(),
         How::Set | How::Add if store.site.is(Kind::AugAssign) => vec![store.value],
         How::Set | How::Add if computed() && is_sum(store) => vec![store.value],
@@ -126,6 +120,71 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
     };
     values.retain(|value| value.carries_graph());
     values
+}
+
+/// Whether `table[key] = value` copies numbers into a tensor with gradients off, or replaces the entry of the last
+/// step, as a dict's keys are the same each time.
+fn keeps_nothing_more(store: &Store<'_>) -> bool {
+    let Some(key) = store.target().and_then(|it| it.child(Role::Index)) else { return false };
+    let is_of_dict = |bound: Node| {
+        let source = bound.assignment().filter(|it| it.is(Kind::For)).and_then(Node::value);
+        source.is_some_and(|it| it.is_call(&["items", "keys"]) || it.name() == "__dict__")
+    };
+    let mut variables = key.walk().filter(|it| it.is(Kind::Name)).flat_map(Node::reaching).peekable();
+    let table = store.place.outermost();
+    match table.is_preallocated() {
+        false if variables.peek().is_some() && variables.all(is_of_dict) => true,
+        _ => store.site.gradients_are_off() && !table.identities().iter().any(|it| it.is_blank()),
+    }
+}
+
+/// Whether this loop takes gradients only to compute with them, as an estimate of a trace or a penalty does.
+fn only_differentiates(loop_node: Node<'_>) -> bool {
+    let passes = loop_node.backward_passes();
+    !passes.is_empty()
+        && passes.iter().all(|it| it.name() == "grad" && it.keyword("create_graph").is_some())
+        && !loop_node.value().is_some_and(Node::is_loader)
+}
+
+/// Whether this loop goes over the parts of one step, and what it stores ends with that step.
+fn ends_with_step<'a>(store: &Store<'a>, parts: Node<'a>) -> bool {
+    let source = parts.value().filter(|_| parts.is(Kind::For));
+    let is_named = source.is_some_and(|it| {
+        it.is_call(&["items"]) && !it.is_loader() || PARTS_OF_STEP.iter().any(|word| it.text().contains(word))
+    });
+    let is_over_batches = |outer: &Node| {
+        outer.is(Kind::For) && outer.value().is_some_and(|it| it.is_loader() && !it.is_call(&["items"]))
+    };
+    match parts.loops().next() {
+        Some(outer) => {
+            (is_named || is_over_batches(&outer) && !source.is_some_and(Node::is_loader))
+                && !store.outlives_turn_of(outer)
+        }
+        None => is_named && parts.function().is_some_and(|def| !store.outlives_turn_of(def)),
+    }
+}
+
+/// `series["loss"] = value`, where `__setitem__` adds the value to a list.
+fn is_appended_by_class(store: &Store<'_>) -> bool {
+    let object = store
+        .target()
+        .filter(|it| it.is(Kind::Subscript) && store.site.is(Kind::Assign))
+        .and_then(Node::value);
+    let appends = |def: Node| {
+        let value = def.all(Role::Parameter).nth(2).map(|it| vec![it]);
+        def.calls(&["append"]).iter().any(|call| {
+            call.conditions().next().is_none()
+                && call.positional(0).filter(|it| it.is(Kind::Name)).map(Node::reaching) == value
+        })
+    };
+    object.is_some_and(|it| it.classes().iter().filter_map(|class| class.method("__setitem__")).any(appends))
+}
+
+fn is_library_meter(object: Node<'_>) -> bool {
+    let is_made = |it: &Node| {
+        it.is(Kind::Call) && it.dotted().is_some_and(|it| api::SUMMING_METERS.contains(&it.as_str()))
+    };
+    object.identities().iter().any(is_made)
 }
 
 /// Whether the new value is computed from the old one.
@@ -154,73 +213,6 @@ pub fn items(value: Node<'_>) -> Vec<Node<'_>> {
     }
 }
 
-/// Detaches a value; or, in a helper that is also given plain numbers, the arguments that have a graph.
-pub fn cut(value: Node<'_>) -> Vec<Edit> {
-    let given: Vec<_> = handovers(value, false).into_iter().flat_map(|(_, arguments)| arguments).collect();
-    if !given.is_empty() {
-        return given.into_iter().map(detached).collect();
-    }
-    // So may the entries of a table of metrics be.
-    let may_be_number = |bound: &Node| match bound.assignment() {
-        Some(each) => {
-            matches!(each.kind(), Kind::For | Kind::Clause) && !each.is_step_loop() && !value.is_tensor()
-        }
-        None => bound.is(Kind::Param) && bound.parent().is_some_and(|helper| helper.callers().len() > 1),
-    };
-    let is_unsure = |it: Node| it.is(Kind::Name) && it.reaching().iter().any(may_be_number);
-    let is_key = |it: Node| is_unsure(it) && it.reaching().iter().all(|bound| !bound.is(Kind::Param));
-    let operands = operands(value);
-    let total = value.statement().child(Role::Target).map(Node::text);
-    let is_total = |it: &Node| it.is_call(&["get", "getattr"]) || Some(it.text()) == total;
-    let (unsure, others): (Vec<_>, Vec<_>) = operands.into_iter().partition(|it| {
-        is_unsure(*it) || it.child(Role::Index).is_some_and(is_key) && !it.walk().any(|it| it.is(Kind::Call))
-    });
-    if unsure.is_empty() || others.iter().any(|it| !is_total(it) && !it.is_scalar()) {
-        return vec![detached(value)];
-    }
-    unsure.into_iter().map(detached_if_tensor).collect()
-}
-
-pub fn detached_if_tensor(variable: Node<'_>) -> Edit {
-    variable.replaced(format!("({0}.detach() if hasattr({0}, \"detach\") else {0})", variable.text()))
-}
-
-fn operands(value: Node<'_>) -> Vec<Node<'_>> {
-    if value.is(Kind::Operation) { value.children().flat_map(operands).collect() } else { vec![value] }
-}
-
-/// The calls that give a graph to the helper that stores `value`, each with those arguments, if they are the
-/// ones to change: the helper is also given plain numbers or, with `across_files`, is a utility of another file.
-fn handovers(value: Node<'_>, across_files: bool) -> Vec<(Node<'_>, Vec<Node<'_>>)> {
-    let Some(helper) = value.function().filter(|def| def.results(Kind::Return).is_empty()) else {
-        return Vec::new();
-    };
-    let parameters = parameters_in(value);
-    if parameters.iter().any(|parameter| parameter.feeds_backward()) {
-        return Vec::new();
-    }
-    let with_graph = |call| {
-        let arguments = parameters.iter().filter_map(|parameter| parameter.argument_in(call));
-        (call, arguments.filter(|argument| argument.carries_graph()).collect::<Vec<_>>())
-    };
-    let (plain, given): (Vec<_>, Vec<_>) =
-        helper.callers().into_iter().map(with_graph).partition(|(_, arguments)| arguments.is_empty());
-    let is_elsewhere = across_files && given.iter().all(|(call, _)| call.module() != helper.module());
-    if is_elsewhere || !plain.is_empty() { given } else { Vec::new() }
-}
-
-/// The parameters of its own function that this value is made of.
-fn parameters_in(value: Node<'_>) -> Vec<Node<'_>> {
-    let reads = value.walk().filter(|node| node.is(Kind::Name)).flat_map(Node::identities);
-    reads
-        .filter(|node| node.is(Kind::Param) && node.parent() == value.function() && !node.is_self())
-        .collect()
-}
-
-pub fn detached(value: Node<'_>) -> Edit {
-    value.suffixed(".detach()")
-}
-
 /// The statement or in-place call that folds a value into this mention of a tensor, and that value.
 pub fn update_of(tensor: Node<'_>) -> Option<(Node<'_>, Node<'_>)> {
     if tensor.is_written() {
@@ -234,15 +226,6 @@ pub fn update_of(tensor: Node<'_>) -> Option<(Node<'_>, Node<'_>)> {
     let call = chain.find(|call| folds.iter().any(|names| call.is_call(names)))?;
     let is_old_style = call.is_call(api::IN_PLACE_OF_TWO) && call.positional(2).is_some();
     Some((call, call.positional(if call.is_call(api::IN_PLACE_BY_INDEX) || is_old_style { 2 } else { 0 })?))
-}
-
-/// Detaches both factors of an in-place update that has two.
-pub fn cut_factors(update: Node<'_>) -> Option<Vec<Edit>> {
-    // In older code, a number comes before them.
-    let given: Vec<_> = (0..).map_while(|at| update.positional(at)).collect();
-    update
-        .is_call(api::IN_PLACE_OF_TWO)
-        .then(|| given.into_iter().rev().take(2).rev().map(detached).collect())
 }
 
 pub fn finding<'a>(site: Node<'a>, place: Node<'a>, how: How, fix: Option<Fix>) -> Finding<'a> {

@@ -75,7 +75,13 @@ pub fn piles_up(call: Node<'_>) -> bool {
     unconditional
         && !cleared
         && !owner.dependencies().iter().any(builds)
-        && call.function().is_none_or(|def| def.name() != "__init__")
+        && (!is_in_constructor(call)
+            || owner.dependencies().iter().any(|it| it.is(Kind::Param) && !it.is_self()))
+}
+
+/// A constructor's hook is for its object's own layers, unless the layer is handed to it.
+fn is_in_constructor(call: Node<'_>) -> bool {
+    call.function().is_some_and(|def| def.name() == "__init__")
 }
 
 pub fn finding(call: Node<'_>) -> Finding<'_> {
@@ -87,7 +93,11 @@ pub fn finding(call: Node<'_>) -> Finding<'_> {
         advice:
             "register the hook once, before the loop, or keep its handle and call `.remove()` after the pass"
                 .into(),
-        fix: if is_in_forward { replacing_the_last(call) } else { fix(call) },
+        fix: if is_in_forward {
+            replacing_the_last(call)
+        } else {
+            fix(call).filter(|_| !is_in_constructor(call))
+        },
     }
 }
 

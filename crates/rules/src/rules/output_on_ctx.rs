@@ -1,4 +1,4 @@
-use whyoom_source::{Kind, Node, Project, Role, closure};
+use whyoom_source::{Kind, Node, Origin, Part, Project, Role, closure};
 
 use super::{Finding, Page};
 use crate::Fix;
@@ -44,8 +44,15 @@ class Exp(torch.autograd.Function):
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let methods = ["forward", "setup_context"].into_iter().flat_map(|name| project.named(Kind::Def, name));
     let methods = methods.filter(|def| def.scope().is(Kind::Class) && def.scope().is_autograd_function());
-    let attributes = methods.flat_map(Node::walk).filter(|node| node.is_written() && is_on_ctx(*node));
-    attributes.filter(|attribute| holds_output(*attribute)).map(finding).collect()
+    let (forwards, set_ups): (Vec<_>, Vec<_>) = methods.partition(|def| def.name() == "forward");
+    let on_ctx = |node: &Node| node.is_written() && is_on_ctx(*node);
+    let mut attributes: Vec<_> =
+        forwards.into_iter().flat_map(Node::walk).filter(|it| on_ctx(it) && is_returned(*it)).collect();
+    for set_up in set_ups {
+        let stored = set_up.reach().into_iter().flat_map(Node::walk).filter(on_ctx);
+        attributes.extend(stored.filter(|it| is_given_as_output(*it, set_up)));
+    }
+    attributes.into_iter().filter(|it| !is_released(*it)).map(finding).collect()
 }
 
 /// Whether this is an attribute of its function's first parameter.
@@ -54,18 +61,40 @@ pub fn is_on_ctx(node: Node<'_>) -> bool {
     node.is(Kind::Attribute) && node.value().zip(ctx).is_some_and(|(object, ctx)| object.text() == ctx.name())
 }
 
-fn holds_output(attribute: Node<'_>) -> bool {
+/// Whether this attribute gets the output that `setup_context` is given, or the first of several.
+fn is_given_as_output<'a>(attribute: Node<'a>, set_up: Node<'a>) -> bool {
+    let is_output = |origin: &Origin<'a>| {
+        Some(origin.node) == set_up.all(Role::Parameter).nth(2)
+            && matches!(origin.parts[..], [] | [Part::Position(0)])
+    };
+    closure(Origin::whole(attribute), Origin::sources).iter().any(is_output)
+}
+
+/// Whether another method deletes or replaces this attribute, or its value has no graph.
+fn is_released(attribute: Node<'_>) -> bool {
     let (Some(method), Some(given)) = (attribute.function(), attribute.given()) else { return false };
     let (class, value) = (method.scope(), given.node);
-    let released = class
-        .find(attribute.name())
-        .any(|other| other.is(Kind::Attribute) && other.is_written() && !method.contains(other));
+    let released = class.find(attribute.name()).any(|other| {
+        other.is(Kind::Attribute)
+            && !method.contains(other)
+            && (other.is_written() || other.method_call().is_some_and(|it| it.is_call(&["pop", "clear"])))
+    });
+    // One branch is for an old version of torch.
+    let is_fallback = method.calls(&["save_for_backward"]).iter().any(|call| call.excludes(attribute));
+    let is_nothing =
+        value.identities().iter().all(|it| it.is(Kind::Name) || it.is(Kind::Constant) || it.is_scalar())
+            && value.identities().iter().any(|it| it.is_scalar());
     let constant =
         class.calls(&["mark_non_differentiable"]).iter().any(|call| call.find(value.name()).next().is_some());
+    released || constant || is_fallback || is_nothing
+}
+
+fn is_returned(attribute: Node<'_>) -> bool {
+    let (Some(method), Some(given)) = (attribute.function(), attribute.given()) else { return false };
     let mut results = method.results(Kind::Return).into_iter().flat_map(super::graph_kept::items);
     let twins: Vec<_> = attribute.statement().all(Role::Target).collect();
     // An input that is returned unchanged comes out as a new view, so there is no cycle.
-    let stored = super::graph_kept::items(value);
+    let stored = super::graph_kept::items(given.node);
     let same = |result: Node| match result.kind() {
         Kind::Name => bindings_of(result).iter().any(|bound| {
             !bound.is(Kind::Param)
@@ -74,13 +103,7 @@ fn holds_output(attribute: Node<'_>) -> bool {
         }),
         _ => result.text() == attribute.text(),
     };
-    let is_output = match method.name() {
-        "setup_context" => {
-            method.all(Role::Parameter).nth(2).is_some_and(|output| output.name() == value.text())
-        }
-        _ => results.any(same),
-    };
-    is_output && !released && !constant
+    results.any(same)
 }
 
 /// The bindings of this variable, and of those of which it is only another name.
@@ -109,7 +132,7 @@ fn fix(attribute: Node<'_>) -> Option<Fix> {
     let (statement, method, value) = (attribute.statement(), attribute.function()?, attribute.given()?.node);
     let reads = method.scope().find(attribute.name()).filter(|node| is_on_ctx(*node) && !node.is_written());
     let (here, later): (Vec<_>, Vec<_>) = reads.partition(|read| method.contains(*read));
-    if !here.is_empty() || statement.all(Role::Target).count() > 1 {
+    if !here.is_empty() || !method.scope().is_autograd_function() || statement.all(Role::Target).count() > 1 {
         return None;
     }
     if matches!(value.kind(), Kind::Tuple | Kind::List | Kind::Dict) {

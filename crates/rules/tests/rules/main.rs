@@ -178,7 +178,10 @@ fn safe_patches_do_not_break_the_program() {
 #[test]
 fn rules_flag_the_marked_lines_and_patches_cure_them() {
     let (mut patches, mut wrong) = (String::new(), Vec::new());
-    for (name, text) in programs(include_str!("programs/rules.txt")) {
+    for (name, text) in [include_str!("programs/rules.txt"), include_str!("programs/flows.txt")]
+        .into_iter()
+        .flat_map(programs)
+    {
         let marks =
             text.lines().enumerate().filter_map(|(index, line)| Some((index, line.split_once(MARK)?.1)));
         let mut marked: Vec<_> =

@@ -123,7 +123,19 @@ impl<'a> Node<'a> {
                 let classes = object.classes();
                 let mut methods: Vec<_> = classes.iter().filter_map(|class| class.method(name)).collect();
                 if object.is_self() {
-                    methods.extend(classes.iter().flat_map(|class| class.overrides(name)));
+                    // A subclass that replaces the calling method as well never comes here.
+                    let replaces_caller = |def: &Node<'a>| {
+                        let own = self.function().and_then(|caller| def.scope().method(caller.name()));
+                        own.is_some_and(|own| {
+                            own.scope() == def.scope() && own.calls(&[own.name()]).is_empty()
+                        })
+                    };
+                    methods.extend(
+                        classes
+                            .iter()
+                            .flat_map(|class| class.overrides(name))
+                            .filter(|def| !replaces_caller(def)),
+                    );
                 }
                 // On an object of unknown class, a rare name is taken to be the project's own method.
                 let is_common = BUILTIN_METHODS.contains(&name) || api::COMMON_METHODS.contains(&name);
@@ -138,6 +150,9 @@ impl<'a> Node<'a> {
                             .filter(|def| def.is_bound_method() && def.may_run()),
                     );
                 }
+                if classes.is_empty() && methods.is_empty() {
+                    methods.extend(object.method_of_meter(name));
+                }
                 if !methods.is_empty() {
                     return methods;
                 }
@@ -150,6 +165,23 @@ impl<'a> Node<'a> {
             });
             self.classes().into_iter().filter_map(called).chain(named).collect()
         })
+    }
+
+    /// An object that is named as a meter is of the program's meter class, if only one has this method.
+    fn method_of_meter(self, name: &str) -> Option<Node<'a>> {
+        let is_foreign = || {
+            self.identities()
+                .iter()
+                .any(|it| it.is(Kind::Call) && it.dotted().is_some_and(|it| it.contains('.')))
+        };
+        if !api::is_meter(self.outermost().name()) || is_foreign() {
+            return None;
+        }
+        let mut methods = self
+            .project
+            .named(Kind::Def, name)
+            .filter(|def| def.is_bound_method() && api::is_meter(def.scope().name()));
+        methods.next().filter(|_| methods.next().is_none())
     }
 
     /// The program's own functions that this call may run.
@@ -183,6 +215,20 @@ impl<'a> Node<'a> {
             Some(position) => call.argument(position, self.name()).filter(|node| !node.is(Kind::Starred)),
             None => call.receiver(),
         }
+    }
+
+    /// The arguments that `call` gives to this `*args` or `**kwargs`.
+    pub(super) fn further_arguments_in(self, call: Node<'a>) -> Vec<Node<'a>> {
+        let parameters = self.parent().into_iter().flat_map(|def| def.all(Role::Parameter));
+        let taken: Vec<_> =
+            parameters.filter(|it| *it < self).filter_map(|it| it.argument_in(call)).collect();
+        let given =
+            call.all(Role::Argument).filter_map(|it| match (it.kind(), self.text().starts_with("**")) {
+                (Kind::Keyword, true) if !it.name().is_empty() => it.value(),
+                (Kind::Keyword | Kind::Starred, _) | (_, true) => None,
+                _ => Some(it),
+            });
+        given.filter(|it| !taken.contains(it)).collect()
     }
 
     /// The values that this function returns, or with `Kind::Yield`, yields.

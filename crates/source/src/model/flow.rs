@@ -86,6 +86,11 @@ impl<'a> Origin<'a> {
             }
             Kind::Name => whole(node.reaching()),
             Kind::Param if node.is_self() => Vec::new(),
+            Kind::Param if node.text().starts_with('*') && parts.first() == Some(&Part::Item) => {
+                parts = &parts[1..];
+                let callers = node.parent().map(Node::callers).unwrap_or_default();
+                whole(callers.into_iter().flat_map(|call| node.further_arguments_in(call)).collect())
+            }
             Kind::Param => {
                 let callers = node.parent().map(Node::callers).unwrap_or_default();
                 whole(

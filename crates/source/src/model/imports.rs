@@ -5,6 +5,14 @@ use rustc_hash::FxHashSet;
 use crate::syntax::modules::{candidates, module_path};
 use crate::syntax::{Kind, Node, Project, Role};
 
+/// A module that a file imports.
+pub struct ImportedFile {
+    /// The files that it may be, likeliest first.
+    pub paths: Vec<String>,
+    /// False of what a package only exports again, while none of the project's files asks for it.
+    pub is_used: bool,
+}
+
 impl Project {
     fn module_at(&self, path: &str) -> Option<Node<'_>> {
         self.module_paths.get(path).map(|&id| self.node(id))
@@ -129,8 +137,14 @@ impl<'a> Node<'a> {
         cells.find_map(|cell| cell.find(self.name()).find(|node| node.binds() && is_global(*node)))
     }
 
-    /// For each module that this one imports, the files that it may be, likeliest first.
-    pub fn imported_files(self) -> Vec<Vec<String>> {
+    /// The modules that this one imports.
+    pub fn imported_files(self) -> Vec<ImportedFile> {
+        let is_used = |import: Node<'a>| {
+            let has = |kind| self.project.named(kind, import.name()).any(|it| it != import);
+            !self.file().path.ends_with("__init__.py")
+                || import.name() == "*"
+                || [Kind::Name, Kind::Attribute, Kind::Import].into_iter().any(has)
+        };
         let mut modules = Vec::new();
         for (node, import) in self.walk().filter_map(|node| Some((node, node.import()?))) {
             let written = node.text().split_whitespace().next().filter(|_| !import.is_from);
@@ -138,16 +152,19 @@ impl<'a> Node<'a> {
             let parent = dotted.rsplit_once('.').map_or("", |(parent, _)| parent);
             let names = [parent, dotted].into_iter().filter(|name| !name.ends_with('*'));
             modules.extend(
-                names.filter(|name| import.level > 0 || !name.is_empty()).map(|name| (import.level, name)),
+                names
+                    .filter(|name| import.level > 0 || !name.is_empty())
+                    .map(|name| (import.level, name, is_used(node))),
             );
         }
         let mut seen = FxHashSet::default();
         modules.retain(|module| seen.insert(*module));
-        let files = |(level, dotted): (u32, &str)| {
+        let files = |(level, dotted, is_used): (u32, &str, bool)| {
             let path = &self.file().path;
             let in_src = if level == 0 { candidates(path, 0, &format!("src.{dotted}")) } else { Vec::new() };
             let modules = candidates(path, level, dotted).into_iter().chain(in_src);
-            modules.flat_map(|module| [format!("{module}/__init__.py"), format!("{module}.py")]).collect()
+            let paths = modules.flat_map(|module| [format!("{module}/__init__.py"), format!("{module}.py")]);
+            ImportedFile { paths: paths.collect(), is_used }
         };
         modules.into_iter().map(files).collect()
     }

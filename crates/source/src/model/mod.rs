@@ -13,6 +13,7 @@ use std::hash::Hash;
 use rustc_hash::FxHashSet;
 
 pub use self::flow::{Origin, Part};
+pub use self::imports::ImportedFile;
 pub use self::places::{Path, Step};
 pub use self::stores::{How, Store};
 

@@ -94,6 +94,17 @@ impl<'a> Node<'a> {
         false
     }
 
+    /// Whether every way through this statement makes one of these bindings.
+    fn always_makes_one_of(self, writes: &[Node<'a>]) -> bool {
+        let covers = |role| self.all(role).any(|inner| inner.always_makes_one_of(writes));
+        match self.kind() {
+            Kind::If => covers(Role::Body) && covers(Role::Else),
+            Kind::With => covers(Role::Body),
+            Kind::Assign => writes.iter().any(|write| write.assignment() == Some(self)),
+            _ => false,
+        }
+    }
+
     /// Whether the two are in different branches of one `if`.
     pub fn excludes(self, other: Node<'a>) -> bool {
         let Some(shared) = self.ancestors().find(|node| node.contains(other)) else { return false };
@@ -112,7 +123,15 @@ impl<'a> Node<'a> {
         for &write in before {
             if (write.takes_effect().precedes(self) || write.is(Kind::Handler)) && !write.excludes(self) {
                 earlier.push(write);
-                if write.always_runs_before(self) {
+                let is_covered = |branch: Node<'a>| {
+                    branch.is(Kind::If)
+                        && !branch.contains(self)
+                        && branch.always_runs_before(self)
+                        && branch.always_makes_one_of(&earlier)
+                };
+                if write.always_runs_before(self)
+                    || write.ancestors().take_while(|it| !it.contains(self)).any(is_covered)
+                {
                     certain = Some(write);
                     break;
                 }

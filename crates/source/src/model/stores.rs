@@ -66,7 +66,28 @@ impl<'a> Store<'a> {
         let local = kept.is(Kind::Name)
             && kept.imported_binding().is_none()
             && bindings.iter().all(|node| loop_node.runs(*node) && !node.is(Kind::Param));
-        !local && !self.only_rebinds_parameter(loop_node) && !makings.into_iter().any(afresh)
+        !local
+            && !self.is_in_object_of_turn(loop_node)
+            && !self.only_rebinds_parameter(loop_node)
+            && !makings.into_iter().any(afresh)
+    }
+
+    /// Whether this sets an attribute of an object that each turn copies, or takes in its turn from a list.
+    fn is_in_object_of_turn(&self, loop_node: Node<'a>) -> bool {
+        let object = self.target().filter(|it| it.is(Kind::Attribute)).and_then(Node::value);
+        let is_another = |bound: &Node<'a>| {
+            let by_turn = |index: Node<'a>| {
+                index.is(Kind::Name)
+                    && index.reaching().iter().any(|it| it.assignment().is_some_and(|it| it.is(Kind::For)))
+            };
+            loop_node.runs(*bound)
+                && bound.given().is_some_and(|from| {
+                    from.node.is_call(&["copy", "deepcopy", "clone"])
+                        || from.node.child(Role::Index).is_some_and(by_turn)
+                })
+        };
+        let bindings = object.filter(|it| it.is(Kind::Name)).map(Node::reaching).unwrap_or_default();
+        !bindings.is_empty() && bindings.iter().all(is_another)
     }
 
     /// `x = f(x)` ends with its call, unless the loop passes the result in again.
@@ -77,7 +98,7 @@ impl<'a> Store<'a> {
             call.loops().next() == Some(loop_node)
                 && targets.any(|it| it.is_written() && !it.feedback().is_empty())
         };
-        self.site.is(Kind::Assign)
+        (self.site.is(Kind::Assign) || self.how == How::Set)
             && self.place.is(Kind::Name)
             && self.place.is_written()
             && self.place.owner() == function
@@ -96,7 +117,10 @@ impl<'a> Origin<'a> {
     pub fn fillings(&self) -> Vec<Origin<'a>> {
         let variable = self.node;
         let is_new = |made: Node| {
-            matches!(made.kind(), Kind::Dict | Kind::List) || made.is(Kind::Call) && made.is_blank()
+            let is_dict = |class: Node| class.inherits(|base| base.to_lowercase().ends_with("dict"));
+            matches!(made.kind(), Kind::Dict | Kind::List)
+                || made.is(Kind::Call)
+                    && (made.is_blank() || made.callee().and_then(Node::definition).is_some_and(is_dict))
         };
         let is_container = variable.is(Kind::Name) && variable.given().is_some_and(|from| is_new(from.node));
         let (true, [] | [Part::Item]) = (is_container, &self.parts[..]) else { return Vec::new() };

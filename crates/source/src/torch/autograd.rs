@@ -174,19 +174,31 @@ impl<'a> Node<'a> {
         closure(Origin::whole(self), |origin| {
             let node = origin.node;
             found |= node.is_written() && node.is_backpropagated() || node.is_activation() || assumed(node);
+            found |= node.is_written() && origin.parts.is_empty() && node.is_trained_output();
             found |= matches!(origin.parts[..], [] | [Part::Item]) && node.is_loss_term();
             let computes = matches!(node.kind(), Kind::Call | Kind::Operation | Kind::Subscript);
             if found
                 || node.ends_history()
                 || node.detaches_if_tensor()
+                || node.is_bookkeeping()
                 || computes && node.gradients_are_off()
             {
                 return Vec::new();
             }
             let operands: Vec<_> = match node.kind() {
                 // `values, indices = x.max(1)`
-                Kind::Call if node.is_call(api::GIVES_INDICES) && !origin.parts.is_empty() => Vec::new(),
-                Kind::Subscript if node.value().is_some_and(|n| n.is_call(api::GIVES_INDICES)) => Vec::new(),
+                Kind::Call
+                    if node.is_call(api::GIVES_INDICES)
+                        && !matches!(origin.parts[..], [] | [Part::Position(0)]) =>
+                {
+                    Vec::new()
+                }
+                Kind::Subscript if node.value().is_some_and(|n| n.is_call(api::GIVES_INDICES)) => {
+                    Vec::from_iter(
+                        node.value().filter(|_| node.child(Role::Index).is_some_and(|it| it.text() == "0")),
+                    )
+                }
+                Kind::Name if let Some(unwrapping) = node.unwrapping() => vec![unwrapping],
                 // Of several results, any may be a plain number. The first of a model's is its output.
                 Kind::Call
                     if matches!(origin.parts.first(), Some(Part::Position(_)))
@@ -223,9 +235,11 @@ impl<'a> Node<'a> {
                 {
                     node.arguments().chain(node.receiver()).collect()
                 }
-                Kind::Call => Vec::from_iter(
-                    node.receiver().filter(|_| origin.parts.is_empty() || node.is_call(api::GIVES_TUPLE)),
-                ),
+                Kind::Call => Vec::from_iter(node.receiver().filter(|_| {
+                    origin.parts.is_empty()
+                        || node.is_call(api::GIVES_TUPLE)
+                        || node.is_call(api::GIVES_INDICES)
+                })),
                 Kind::Attribute if !node.is_written() && origin.sources().is_empty() => {
                     Vec::from_iter(node.value())
                 }
@@ -265,14 +279,19 @@ impl<'a> Node<'a> {
     }
 
     /// A helper's results. Its parameters stand for the arguments of all its callers, so a helper
-    /// that runs no model is entered only if this call hands it a graph.
+    /// that runs no model is entered only if this call hands it a graph, or gets a loss from it.
     fn results_with_graph(self, origin: &Origin<'a>) -> Vec<Origin<'a>> {
         let shared = self
             .targets()
             .iter()
             .any(|def| def.callers().len() > 1 && !def.walk().any(Node::is_forward_pass));
         let handed = || self.cached_flag("is handed a graph", || self.arguments().any(Node::carries_graph));
-        if !shared || handed() { origin.sources() } else { Vec::new() }
+        let gives_loss = || {
+            let targets =
+                self.under(Kind::Assign, Role::Value).into_iter().flat_map(|it| it.all(Role::Target));
+            targets.flat_map(Node::walk).any(|it| it.is_written() && it.is_loss_term())
+        };
+        if !shared || handed() || gives_loss() { origin.sources() } else { Vec::new() }
     }
 
     /// `x.detach() if torch.is_tensor(x) else x`, or `x.item() if ready else x`, where `x` may be a number.
@@ -286,6 +305,24 @@ impl<'a> Node<'a> {
             && (self.child(Role::Test).is_some_and(|test| test.walk().any(asks_type))
                 || self.all(Role::Value).any(unwraps))
             && self.all(Role::Value).any(|value| value.walk().any(Node::ends_history))
+    }
+
+    /// For a variable that is read after `if …: x = x.item()`, that binding: whether it is skipped is not known.
+    fn unwrapping(self) -> Option<Node<'a>> {
+        let unwraps = |bound: &Node<'a>| {
+            let is_cut = |value: Node<'a>| match value.kind() {
+                Kind::Comprehension => value
+                    .value()
+                    .is_some_and(|item| item.all(Role::Value).chain([item]).any(Node::ends_history)),
+                _ => std::iter::successors(Some(value), |it| it.receiver().or(it.value()))
+                    .any(Node::ends_history),
+            };
+            bound
+                .given()
+                .is_some_and(|from| is_cut(from.node) && from.node.find(self.name()).next().is_some())
+        };
+        let bindings = if self.is_written() { Vec::new() } else { self.reaching() };
+        bindings.into_iter().filter(|bound| bound.precedes(self)).max().filter(unwraps)
     }
 
     fn applies_autograd_function(self) -> bool {

@@ -10,13 +10,19 @@ use crate::syntax::{Kind, Node, Project, Role};
 const REDUCTIONS: &[&str] = &["sum", "mean", "stack", "list", "values", "float", "to", "scale"];
 /// Words in the name of a factor that is not the loss, though it may be named after it.
 const WEIGHT_WORDS: &[&str] = &["weight", "coef", "lambda", "scale", "factor", "rate", "ratio", "mask", "w_"];
+/// Words in the name of a result that only counts, places or describes the results beside it.
+#[rustfmt::skip]
+const BOOKKEEPING_WORDS: &[&str] = &[
+    "target", "label", "mask", "len", "length", "size", "n", "num", "count", "correct", "idx", "index", "indice", "id",
+    "logging",
+];
 
 impl Project {
     /// The terms of every loss that is backpropagated, here or by the framework that a hook returns it to.
     fn loss_terms(&self) -> impl Iterator<Item = Node<'_>> {
         // In `accelerator.backward(loss)` the graph is the argument's.
         let passed =
-            self.calls(api::BACKWARD).into_iter().filter_map(|it| it.positional(0).or(it.receiver()));
+            self.calls(api::BACKWARD).into_iter().filter_map(|it| it.argument(0, "loss").or(it.receiver()));
         let hooks = api::RETURNS_LOSS.iter().flat_map(|name| self.named(Kind::Def, name));
         let results = hooks.filter(|def| def.is_batch_hook()).flat_map(|def| def.results(Kind::Return));
         let returned = results.filter(|result| result.is(Kind::Name) && result.name().contains("loss"));
@@ -34,6 +40,43 @@ impl<'a> Node<'a> {
             Kind::Attribute | Kind::Subscript => terms.any(|term| term.is_same_entry(self)),
             _ => false,
         }
+    }
+
+    /// Whether this variable takes one of a call's several results, and is named as a count or the like.
+    pub(super) fn is_bookkeeping(self) -> bool {
+        self.is_written()
+            && self.parent().is_some_and(|it| it.is(Kind::Tuple))
+            && self.given().is_some_and(|from| from.node.is(Kind::Call))
+            && !self.name().contains("loss")
+            && self.name().split('_').any(|word| BOOKKEEPING_WORDS.contains(&word.trim_end_matches('s')))
+    }
+
+    /// Whether this variable is given a result of a model that is not in sight, and a loss is differentiated through it.
+    pub(super) fn is_trained_output(self) -> bool {
+        let is_model = |call: Node<'a>| {
+            call.is(Kind::Call)
+                && (call.is_forward_pass() || call.is_call(api::MODEL_NAMES))
+                && call.targets().is_empty()
+                && !call.gradients_are_off()
+                && !call.callee().is_some_and(Node::may_be_frozen)
+        };
+        let is_divisor = |node: Node<'a>| {
+            node.parent().is_some_and(|it| it.is(Kind::Operation) && it.operator() == "/")
+                && node.onwards().count() == 1
+        };
+        // Later arguments are as often targets, lengths and masks.
+        let passes = |node: Node<'a>| {
+            (!node.ends_history() || node.name() == "backward")
+                && !is_divisor(node)
+                && node.passed_to().is_none_or(|call| call.argument(0, "loss") == Some(node))
+        };
+        let name = self.name().to_lowercase();
+        self.is(Kind::Name)
+            && self.given().is_some_and(|from| is_model(from.node))
+            && !self.is_bookkeeping()
+            && !WEIGHT_WORDS.iter().any(|word| name.contains(word))
+            && self
+                .cached_flag("is trained on", || self.dependents(passes).into_iter().any(Node::is_backward))
     }
 
     /// Whether this is a record of which one entry is backpropagated, as in `output["loss"].backward()`.
@@ -73,16 +116,22 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// The sign between the two operands of this arithmetic.
+    fn operator(self) -> &'a str {
+        let [left, right] = self.children().collect::<Vec<_>>()[..] else { return "" };
+        let between = self.file().text.get(left.span().end..right.span().start).unwrap_or_default();
+        between.trim_matches(|c: char| c.is_whitespace() || "()\\=".contains(c))
+    }
+
     /// The operands of this arithmetic that have a graph if it has.
     fn operands_with_graph(self) -> Vec<Node<'a>> {
         let operands: Vec<_> = self.children().filter(|operand| !operand.is_scalar()).collect();
-        let [left, right] = self.children().collect::<Vec<_>>()[..] else { return operands };
-        let between = self.file().text.get(left.span().end..right.span().start).unwrap_or_default();
+        let [left, _] = self.children().collect::<Vec<_>>()[..] else { return operands };
         let is_loss = |factor: &Node| {
             let text = factor.text().to_lowercase();
             text.contains("loss") && !WEIGHT_WORDS.iter().any(|word| text.contains(word))
         };
-        match between.trim_matches(|c: char| c.is_whitespace() || "()\\=".contains(c)) {
+        match self.operator() {
             "+" | "-" => operands,
             "*" if operands.len() == 1 => operands,
             "*" => operands.into_iter().filter(is_loss).collect(),
@@ -96,7 +145,8 @@ impl<'a> Origin<'a> {
     /// One step back from a loss, to what must have a graph for it to have one.
     fn terms(&self) -> Vec<Origin<'a>> {
         let node = self.node;
-        let is_shared = || node.parent().is_some_and(|def| def.callers().len() > 1);
+        let is_shared =
+            || node.parent().is_some_and(|def| def.callers().len() > 1 && def.backward_passes().is_empty());
         let inner = match node.kind() {
             _ if node.ends_history() => Vec::new(),
             // The other callers of a helper may hand it anything.

@@ -2,7 +2,7 @@
 
 use whyoom_knowledge::api::{self, CONCATENATORS, HOOK_REGISTRARS, MODULE_METHODS, SHARES_STORAGE};
 
-use crate::model::{Origin, closure};
+use crate::model::{Origin, Part, closure};
 use crate::syntax::{Kind, Node, Project, Role};
 
 impl Project {
@@ -95,17 +95,35 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// Whether this model is in evaluation mode from the start, in a program that takes no gradient.
+    pub fn is_only_evaluated(self) -> bool {
+        let is_switched = |node: Node<'a>| {
+            node.is_call(&["eval"])
+                || node.is_call(&["from_pretrained"]) && node.comes_from(&["transformers"])
+                || node.is_written()
+                    && node
+                        .reads()
+                        .iter()
+                        .any(|it| it.method_call().is_some_and(|call| call.is_call(&["eval"])))
+        };
+        let has = |name: &&str| self.project.modules().any(|module| module.find(name).next().is_some());
+        self.identities().into_iter().any(is_switched)
+            && ![api::BACKWARD, api::ABOUT_GRADIENTS, api::ABOUT_TRAINING].concat().iter().any(has)
+    }
+
     /// Whether iterating over this expression draws batches from a `DataLoader`.
     pub fn is_loader(self) -> bool {
+        // An item of a loader is a batch.
+        let is_whole = |origin: &Origin| !origin.parts.contains(&Part::Item);
         let sources = closure(Origin::whole(self), |origin| {
             let node = origin.node;
             let mut next = origin.sources();
-            if node.is(Kind::Call) && !node.is_call(&["range", "len"]) {
+            if node.is(Kind::Call) && !node.is_call(&["range", "len"]) && is_whole(origin) {
                 next.extend(node.arguments().map(Origin::whole));
             }
             next
         });
-        sources.into_iter().any(|origin| match origin.node.kind() {
+        sources.into_iter().filter(is_whole).any(|origin| match origin.node.kind() {
             // A factory that is not in sight is known by its name, as a variable is.
             Kind::Call => {
                 let name = origin.node.true_name();

@@ -123,6 +123,22 @@ impl<'a> Node<'a> {
         steps.any(|object| api::ENVIRONMENTS.contains(&object.name()))
     }
 
+    /// Whether this is a long loop that runs a model which the program never trains.
+    pub fn only_evaluates(self) -> bool {
+        self.cached_flag("only evaluates", || {
+            let mut passes = self.walk().filter(|it| it.is_forward_pass()).filter_map(Node::callee);
+            self.uses_torch()
+                && !self.is(Kind::Def)
+                && !self.is_short_loop()
+                && passes.any(|model| !self.contains_making_of(model) && model.is_only_evaluated())
+        })
+    }
+
+    /// Whether each turn of this loop has a model of its own, as a loop over layers or over an ensemble has.
+    fn contains_making_of(self, model: Node<'a>) -> bool {
+        model.path().base.reaching().into_iter().any(|bound| self.contains(bound))
+    }
+
     /// Whether this loop goes over batches, rather than over layers, time or the like.
     pub fn is_step_loop(self) -> bool {
         self.cached_flag("is step loop", || {
@@ -135,7 +151,8 @@ impl<'a> Node<'a> {
             let slices_batches = |range: Node| {
                 range.is_call(&["range"]) && range.positional(2).is_some_and(|it| it.name().contains("batch"))
             };
-            let is_over_data = || switched() || source.is_some_and(slices_batches) || self.acts();
+            let is_over_data =
+                || switched() || source.is_some_and(slices_batches) || self.acts() || self.only_evaluates();
             self.trains()
                 || self.project.mentions_loaders() && source.is_some_and(Node::is_loader)
                 || !in_model && is_over_data() && self.walk().any(Node::is_forward_pass)

@@ -11,7 +11,9 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let buffers = buffers(project);
     for state in buffers.iter().copied().chain(lasting_attributes(project)) {
         let Some((site, value)) = update_of(state).or_else(|| write_into(state)) else { continue };
-        let learns = || state.class().is_some_and(|class| !class.calls(&["Parameter"]).is_empty());
+        let is_learned =
+            |weight: &Node| weight.argument(1, "requires_grad").is_none_or(|it| it.text() != "False");
+        let learns = || state.class().is_some_and(|class| class.calls(&["Parameter"]).iter().any(is_learned));
         let is_input = |node: Node| {
             node.is(Kind::Param)
                 && !node.is_self()
