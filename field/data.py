@@ -165,5 +165,58 @@ def mnist_for_clients() -> None:
     Path("save").mkdir()
 
 
+def articles() -> None:
+    import gzip
+
+    import torch
+
+    with gzip.open(place("data/articles.gz"), "wt", encoding="utf-8") as file:
+        for length in RANDOM.integers(24, 41, size=1600):
+            file.write(f"{words(length, 9000)}\t{words(7, 9000)}\n")
+    Path("checkpoints").mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    torch.save(torch.randn(800_000, 32), "data/subwords.pt")
+
+
+def mnist_with_outliers() -> None:
+    count = 4096
+    mnist(train=count, test=2048)
+    # Every other training picture is of the normal class, 0, which makes 8 batches of 256.
+    labels = RANDOM.integers(1, 10, size=count, dtype=np.uint8)
+    labels[::2] = 0
+    header = struct.pack(">2i", 2049, count)
+    Path("data/MNIST/raw/train-labels-idx1-ubyte").write_bytes(header + labels.tobytes())
+    Path("data/MNIST").rename("data/MyMNIST")
+    Path("log").mkdir()
+
+
+def traffic() -> None:
+    import scipy.sparse
+
+    # 200 readings are split 140, 30 and 30, which makes 125, 15 and 15 windows.
+    sensors = 207
+    roads = RANDOM.random((sensors, sensors)) * (RANDOM.random((sensors, sensors)) < 0.05)
+    scipy.sparse.save_npz(place("data/metr-la/adj.npz"), scipy.sparse.csc_matrix(roads + np.eye(sensors)))
+    waves = np.sin(np.arange(200)[:, None] / 8 + RANDOM.uniform(0, 6, sensors))
+    speeds = 55 + 10 * waves + RANDOM.normal(size=waves.shape)
+    header = ",".join(map(str, range(sensors)))
+    np.savetxt("data/metr-la/vel.csv", speeds, fmt="%.2f", delimiter=",", header=header, comments="")
+
+
+def triples() -> None:
+    import torch
+
+    # A checkpoint is saved only if validation scores a hit, which a triple from an entity to itself does.
+    facts = RANDOM.integers([4000, 40, 4000], size=(10_240, 3))
+    rows = [f"e{head}\tr{relation}\te{tail}\n" for head, relation, tail in facts]
+    rows[:8] = [f"e{number}\tr0\te{number}\n" for number in range(8)]
+    for split, chosen in [("train", rows), ("valid", rows[:8]), ("test", rows[8:16])]:
+        place(f"graph/{split}.txt").write_text("".join(chosen))
+    torch.manual_seed(0)
+    entities, relations = torch.randn(300_000, 128), torch.randn(1000, 128) / 100
+    weights = {"entities_emb.weight": entities, "relations_emb.weight": relations}
+    torch.save({"model_state_dict": weights}, "freebase.tar")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

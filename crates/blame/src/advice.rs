@@ -196,6 +196,10 @@ pub enum Advice {
     ClearCheckpoint {
         attribute: String,
     },
+    /// A dict of loaded files that only set-up reads.
+    ClearLoadedFiles {
+        table: String,
+    },
     DeleteCheckpointEntries {
         entries: String,
         keys: Vec<String>,

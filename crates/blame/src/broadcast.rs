@@ -101,6 +101,10 @@ fn rank(value: Node<'_>, variables: &[Variable]) -> Option<usize> {
     match value.kind() {
         Kind::Name => sizes(value, variables).map(<[_]>::len),
         Kind::Attribute if value.name() == "T" => rank(value.value()?, variables).or(Some(2)),
+        Kind::Attribute if value.name() == "weight" => {
+            value.value()?.identities().iter().any(|it| it.is_call(&["Embedding", "Linear"])).then_some(2)
+        }
+        Kind::Subscript if value.child(Role::Index)?.is(Kind::Slice) => rank(value.value()?, variables),
         Kind::Call if value.name() == "t" => Some(2),
         Kind::Call if value.is_call(&["detach", "float", "cpu", "transpose"]) => {
             rank(value.receiver()?, variables)

@@ -209,7 +209,7 @@ fn advise<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Culprit<'a> {
         How::Add | How::Merge if !is_fed_back(store) => Advice::DetachStored { container: name },
         _ => Advice::DetachFolded { total: name },
     };
-    let edits = cut(found).map(|edits| [edits, siblings(store)].concat());
+    let edits = cut(seen, found).map(|edits| [edits, siblings(store)].concat());
     if edits.is_none()
         && let Some(edits) = built_without_gradients(seen, found)
     {
@@ -251,7 +251,7 @@ pub(crate) fn is_backpropagated(read: Node<'_>) -> bool {
 }
 
 /// Detaches the tensors in the stored value.
-fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
+fn cut<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Vec<Edit>> {
     let (store, holder) = (&found.store, found.holder);
     if store.value.is_adder_callback() {
         return None;
@@ -289,8 +289,22 @@ fn cut(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
     let others = graph_kept::items(store.value)
         .into_iter()
         .filter(|item| !item.contains(value) && !value.contains(*item));
-    let mut edits: Vec<_> =
-        others.filter(|item| item.is_tensor() && item.carries_graph()).map(detached).collect();
+    // The run has seen what such an item's statement made stay alive.
+    let is_kept_too = |item: Node<'a>| {
+        item.is(Kind::Name)
+            && !store.place.feeds_backward()
+            && item.reaching().iter().any(|bound| {
+                seen.allocates_in(bound.statement())
+                    && bound.given().is_some_and(|from| {
+                        from.parts.is_empty() && !from.node.walk().any(Node::ends_history)
+                    })
+            })
+    };
+    let cut_other = |item: Node<'a>| match item.is_tensor() && item.carries_graph() {
+        true => Some(detached(item)),
+        false => is_kept_too(item).then(|| graph_kept::detached_if_tensor(item)),
+    };
+    let mut edits: Vec<_> = others.filter_map(cut_other).collect();
     let merges_dict =
         store.how == How::Merge && store.step == Some(Step::Item) && store.site.name() == "update";
     // A function computes from its arguments, where a record only keeps them.

@@ -168,6 +168,23 @@ impl<'a> Holder<'a> {
         variables.into_iter().flat_map(bindings_of).collect()
     }
 
+    /// The path with a function's default argument under its parameter's name, if it goes through one.
+    pub fn with_named_default(&self) -> Option<HolderPath> {
+        let at = self
+            .path
+            .links
+            .iter()
+            .position(|link| matches!(link, Link::Attribute(name) if name == "__defaults__"))?;
+        let Link::Index(position) = *self.path.links.get(at + 1)? else { return None };
+        let function = self.objects.get(at + 2)?.bindings.iter().find(|it| it.is(Kind::Param))?.parent()?;
+        let parameter =
+            function.all(Role::Parameter).filter(|it| it.value().is_some()).nth(position as usize)?;
+        let mut path = self.path.clone();
+        (path.links[at], path.links[at + 1]) =
+            (Link::Inside("default argument".into()), Link::Attribute(parameter.name().into()));
+        Some(path)
+    }
+
     /// Where an attribute is assigned, on objects that may be of this type.
     fn assignments(&self, name: &str, type_name: &str) -> Vec<Node<'a>> {
         let fits =

@@ -103,6 +103,7 @@ impl Program {
             Seen::new(project, question.allocations, question.step_loop).with_store(question.stored_at);
         let mut holder = Holder::new(project, question.holder, question.types, question.counts);
         (holder.sizes, holder.dtype) = (question.sizes, question.dtype);
+        let spoken = holder.with_named_default();
         let (culprit, rival) = match question.fault {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
             Fault::Stale => (stale::culprit(&seen, holder, question.rivals)?, None),
@@ -114,7 +115,7 @@ impl Program {
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
         };
         let basis = if seen.saw(culprit.at) { Basis::Observed } else { Basis::Inferred };
-        Some(Answer { basis, holder: rival.cloned(), ..self.answer(culprit)? })
+        Some(Answer { basis, holder: rival.cloned().or(spoken), ..self.answer(culprit)? })
     }
 
     /// Growth that no Python object holds, known by where it was made and what is switched on.

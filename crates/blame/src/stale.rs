@@ -31,14 +31,7 @@ fn whole<'a>(seen: &Seen<'a>, mut holder: Holder<'a>) -> Option<Culprit<'a>> {
     let mut bindings = holder.objects[0].bindings.clone();
     bindings.retain(|binding| binding.assignment().is_some_and(|site| site.is(Kind::Assign)));
     bindings.sort_by_key(|binding| !seen.allocates_in(binding.statement()));
-    let loaded = |binding: &Node<'a>| {
-        let same_data = |node: Node<'a>| {
-            std::iter::successors(Some(node), |node| node.last_step().map(|(whole, _)| whole))
-                .flat_map(Node::identities)
-        };
-        binding.identities().into_iter().flat_map(same_data).any(Node::loads_checkpoint)
-    };
-    if let Some(variable) = bindings.iter().find(|binding| loaded(binding)) {
+    if let Some(variable) = bindings.iter().find(|binding| is_loaded(**binding)) {
         let in_use =
             variable.reads().into_iter().any(|read| seen.is_in_step(read) && !seen.is_in_step(*variable));
         let advice = Advice::DeleteCheckpoint { variable: variable.name().into() };
@@ -47,12 +40,22 @@ fn whole<'a>(seen: &Seen<'a>, mut holder: Holder<'a>) -> Option<Culprit<'a>> {
         return (!in_use).then(|| Culprit { edits: culprit.edits.clone().or_else(edits), ..culprit });
     }
     in_function_cache(seen, &holder)
+        .or_else(|| in_table_of_files(seen))
         .or_else(|| kept_on_object(seen, &holder))
         .or_else(|| bindings.iter().copied().find_map(last_steps_result))
         .or_else(|| finished_stage(seen, &holder, *bindings.iter().max()?))
         .or_else(|| finished_attributes(seen, &holder))
         .or_else(|| replaced_attribute(seen, &holder))
         .or_else(|| replaced_entry(seen, &holder))
+}
+
+/// Whether this is given a checkpoint, or a part of one.
+fn is_loaded<'a>(binding: Node<'a>) -> bool {
+    let same_data = |node: Node<'a>| {
+        std::iter::successors(Some(node), |node| node.last_step().map(|(whole, _)| whole))
+            .flat_map(Node::identities)
+    };
+    binding.identities().into_iter().flat_map(same_data).any(Node::loads_checkpoint)
 }
 
 /// An attribute that each step replaces with something that does not depend on it.
@@ -85,6 +88,29 @@ fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit
         && !function.child(Role::Body)?.repeats()
         && !seen.is_in_step(function.child(Role::Body)?))
     .then_some(culprit)
+}
+
+/// A checkpoint in a dict of what has been loaded, which loads it again if need be, and which no step reads.
+fn in_table_of_files<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
+    let load = entries::load(seen)?;
+    let table = load
+        .under(Kind::Assign, Role::Value)?
+        .child(Role::Target)
+        .filter(|it| it.is(Kind::Subscript))?
+        .value()?;
+    let is_cache = load.conditions().any(|test| test.text().ends_with(&format!(" not in {}", table.text())));
+    let reads = sight::reads_of_value(table)?;
+    if !is_cache || reads.iter().any(|read| read.scope() != load.scope() || seen.is_in_step(*read)) {
+        return None;
+    }
+    let is_ours =
+        |line: &&Node<'a>| line.module() == load.module() && !seen.is_in_step(**line) && !line.trains();
+    let last = seen.allocating.first()?.iter().rfind(is_ours).filter(|line| line.scope() != load.scope());
+    let is_in_reach = table.is(Kind::Name) && table.owner().is(Kind::Module);
+    let edit = last
+        .filter(|it| is_in_reach && it.loops().next().is_none())
+        .and_then(|it| it.finished_with(&format!("{}.clear()", table.text())));
+    Some(Culprit::new(load.statement(), Advice::ClearLoadedFiles { table: table.excerpt() }, edit))
 }
 
 /// A checkpoint that only a view of its keys leads to.
@@ -127,8 +153,7 @@ fn in_uncalled_closure<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
 fn kept_on_object<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let attributes =
         holder.objects.iter().flat_map(|object| &object.bindings).filter(|node| node.is(Kind::Attribute));
-    let attribute =
-        attributes.copied().find(|node| node.identities().into_iter().any(Node::loads_checkpoint))?;
+    let attribute = attributes.copied().find(|node| is_loaded(*node))?;
     let reads = attribute.reads();
     if reads.iter().any(|read| seen.is_in_step(*read)) {
         return None;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Bytes, Census, Gap, Holding, HostSample, Link, Step};
+use whyoom_evidence::{Bytes, Census, Gap, Holding, HostSample, Link, PhaseKind, Step};
 use whyoom_knowledge::frameworks::usage;
 
 use crate::causes::leak::{self, Harmless, Limit, Room};
@@ -119,7 +119,11 @@ pub fn find(cx: &Context, results: &mut Results) {
     let found = if is_growing || fills_cache {
         steady_growth(cx, &trend)
     } else {
-        pile(cx, &trend).map(|found| vec![found]).or_else(|| into_holes(cx)).unwrap_or_default()
+        pile(cx, &trend)
+            .map(|found| vec![found])
+            .or_else(|| into_holes(cx))
+            .or_else(|| in_earlier_stage(cx))
+            .unwrap_or_default()
     };
     for (mut finding, trend) in found {
         // Where the kernel gives only a total, this is as likely a mapped file that is being read.
@@ -192,6 +196,19 @@ fn steady_growth(cx: &Context, trend: &Trend) -> Vec<(Finding, Trend)> {
 /// What is kept can fill the holes of a heap that has grown large, and resident memory then stands still for a while.
 fn into_holes(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
     by_holders(cx, &growth_in_use(cx).filter(|used| used.bytes >= GROWTH)?, IN_USE)
+}
+
+/// Growth that stopped only because its training loop ended, as a first stage's does, has not levelled off.
+fn in_earlier_stage(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
+    let stages =
+        cx.process.phases.iter().filter(|it| it.kind == PhaseKind::Training && it.steps >= FEWEST_STEPS);
+    let trends = stages.filter_map(|stage| {
+        let during = |sample: &(Step, Bytes)| (stage.first_step..=stage.last_step).contains(&sample.0);
+        trend::of_samples(beyond_tensors(&cx.process.host, IN_USE).filter(during))
+    });
+    trends
+        .filter(|it| it.shape == Shape::Growing && it.bytes >= GROWTH)
+        .find_map(|it| by_holders(cx, &it, IN_USE))
 }
 
 /// Shares out the trend of `measure` among the holders that grew, if they explain it.
@@ -365,14 +382,18 @@ mod tests {
         held(heap(steps, free, used), used)
     }
 
-    fn held(mut recording: Recording, used: u64) -> (Cause, Option<Bytes>) {
+    fn with_census(mut recording: Recording, used: u64) -> Recording {
         recording.site(2, |_| 0);
         let holding = recording.held_in("kept", 20);
         (holding.blocks, holding.array_bytes) = (Vec::new(), (20 * used) << 20);
         let censuses = &mut recording.process().censuses;
         censuses[0].step = 22;
         censuses.insert(0, Census { step: 2, ..Census::default() });
-        let finding = recording.diagnosis().findings.remove(0);
+        recording
+    }
+
+    fn held(recording: Recording, used: u64) -> (Cause, Option<Bytes>) {
+        let finding = with_census(recording, used).diagnosis().findings.remove(0);
         (finding.cause(), finding.bytes_per_step())
     }
 
@@ -404,6 +425,29 @@ mod tests {
         let level = recording.process().host[25].anonymous;
         recording.process().host.iter_mut().for_each(|sample| sample.anonymous = sample.anonymous.min(level));
         assert_eq!(held(recording, 2), (Cause::Retained, Some(2 << 20)));
+    }
+
+    #[test]
+    fn a_leak_in_a_first_stage_has_not_levelled_off_when_that_stage_ends() {
+        let with = |full: Step| {
+            let mut recording = Recording::of(&[(PhaseKind::Training, 60), (PhaseKind::Training, 90)]);
+            recording.process().host = heap(150, 0, 2).process().host.clone();
+            let level = recording.process().host[full as usize];
+            for sample in &mut recording.process().host[full as usize..] {
+                *sample = HostSample { step: sample.step, ..level };
+            }
+            recording
+        };
+        assert_eq!(held(with(60), 2), (Cause::Retained, Some(2 << 20)));
+        assert_eq!(causes(with_census(with(30), 2)), []);
+    }
+
+    #[test]
+    fn a_leak_of_tensors_comes_before_larger_holes() {
+        let mut recording = heap(60, 8, 0);
+        recording.site(3, |step| step);
+        recording.held_in("kept", 40);
+        assert_eq!(causes(recording), [Cause::Retained, Cause::Fragmentation]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use whyoom_evidence::{Bytes, Process};
 
 use crate::growth::slow_growth;
 use crate::thresholds::{GROWTH, SPIKE, total};
-use crate::{Cause, Finding, MemoryFigures, MemoryId, Note, ProcessKind};
+use crate::{Cause, Finding, MemoryFigures, MemoryId, Note, Problem, ProcessKind};
 
 /// A rank stands out when its peak is this many times the median's.
 const OUTLIER: f64 = 1.25;
@@ -108,11 +108,14 @@ pub fn ranks(found: Vec<Finding>) -> Vec<Finding> {
             || !all.iter().any(is_larger_twin)
     });
     let is_known = |finding: &Finding| finding.cause() != Cause::Unexplained;
+    let has_leak = merged.iter().any(|finding| matches!(finding.problem, Problem::Leak(_)));
     merged.sort_by_key(|finding| {
         std::cmp::Reverse((
             finding.ran_out.is_some(),
             finding.cause() == Cause::WorkerCuda,
             is_known(finding),
+            // A heap's holes lie between what a leak keeps, so they may go with it.
+            !(has_leak && matches!(finding.problem, Problem::HeapFragmentation(_))),
             finding.bytes,
         ))
     });

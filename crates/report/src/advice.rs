@@ -60,9 +60,10 @@ pub fn label(advice: &Advice) -> &'static str {
             "this function refers to itself, and to everything that it closes over"
         }
         AvoidCapturingSelf { .. } | WeakenReference { .. } => "this reference closes the cycle",
-        DeleteCheckpoint { .. } | ClearCheckpoint { .. } | DeleteCheckpointEntries { .. } => {
-            "loaded here, and never let go"
-        }
+        DeleteCheckpoint { .. }
+        | ClearCheckpoint { .. }
+        | ClearLoadedFiles { .. }
+        | DeleteCheckpointEntries { .. } => "loaded here, and never let go",
         DeleteAfterStep { .. } | ClearBeforeReplacing { .. } => {
             "the last step's value is still bound while this one is made"
         }
@@ -208,6 +209,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         DeleteCheckpoint { variable } => format!(
             "{} once the state is restored; `map_location=\"cpu\"` also keeps it off the card", del(variable)),
         ClearCheckpoint { attribute } => format!("set {} to `None` once the state is restored", code(attribute)),
+        ClearLoadedFiles { table } => format!("empty {} once set-up is over: the steps never read it", code(table)),
         DeleteCheckpointEntries { entries, needs_size: true, .. } =>
             format!("the steps need only a size from {}: note that once, and let the rest go", code(entries)),
         DeleteCheckpointEntries { entries, .. } =>

@@ -63,20 +63,20 @@ pub fn leading(report: &Report) -> Vec<&MemoryReport> {
 
 /// The loops whose turns were counted as steps; of many, the longest.
 pub fn loops(report: &Report) -> Option<Row> {
-    let mut steps: Vec<u64> = report.loops.iter().map(|it| it.steps).collect();
-    steps.sort_unstable_by(|a, b| b.cmp(a));
-    let fewest = *steps.iter().take(MOST_LOOPS).next_back()?;
+    let mut longest: Vec<(usize, &Loop)> = report.loops.iter().enumerate().collect();
+    longest.sort_by_key(|(_, it)| std::cmp::Reverse(it.steps));
+    let rest = longest.split_off(MOST_LOOPS.min(longest.len()));
+    longest.sort_by_key(|(at, _)| *at);
     let phrase = |it: &Loop| {
         let at = it.at.as_ref().map(|at| format!(" at {}", wording::location(at))).unwrap_or_default();
         format!("{} {}{at}", number(it.steps), it.kind)
     };
-    let mut phrases: Vec<String> =
-        report.loops.iter().filter(|it| it.steps >= fewest).take(MOST_LOOPS).map(phrase).collect();
-    if let Some(rest) = steps.get(MOST_LOOPS..).filter(|rest| !rest.is_empty()) {
-        let sum = rest.iter().fold(0, |sum: u64, steps| sum.saturating_add(*steps));
+    let mut phrases: Vec<String> = longest.into_iter().map(|(_, it)| phrase(it)).collect();
+    if !rest.is_empty() {
+        let sum = rest.iter().fold(0, |sum: u64, (_, it)| sum.saturating_add(it.steps));
         phrases.push(format!("{} in {}", number(sum), count(rest.len() as u64, "other loop")));
     }
-    Some(Row::prose("steps", phrases.join(", ")))
+    (!phrases.is_empty()).then(|| Row::prose("steps", phrases.join(", ")))
 }
 
 /// What the memory that matters most is made of, and how host memory grew if that is in question.

@@ -131,3 +131,18 @@ fn chunks_are_offered_where_the_run_saw_no_history() {
     };
     assert_eq!([Some(false), Some(true), None].map(is_patched), [true, false, false]);
 }
+
+#[test]
+fn a_slice_of_a_table_of_embeddings_has_two_dimensions() {
+    let patched = |layer: &str| {
+        let text = format!(
+            "import torch\ntable = torch.nn.{layer}\n@torch.no_grad()\ndef nearest(a):\n    \
+             d = (a.unsqueeze(1) - table.weight[:-1]).norm(dim=2)\n"
+        );
+        added(&text, Symptom::Peak(&[variable("nearest", "a", &[96, 8])]), &["d = "])
+    };
+    let chunked =
+        "d = torch.cat([(rows - table.weight[:-1]).norm(dim=2) for rows in a.unsqueeze(1).chunk(16)])";
+    assert_eq!(patched("Embedding(900, 8)"), Some(vec![chunked.into()]));
+    assert_eq!(patched("Conv1d(1, 96, 8)"), None);
+}

@@ -141,7 +141,7 @@ fn details(leak: &Leak, subject: &Subject) -> Vec<String> {
 fn no_holder(why: NoHolder) -> &'static str {
     match why {
         NoHolder::Snapshot => "A snapshot does not say who holds memory.",
-        NoHolder::NoCensus => "No census was taken, so the holder is not known.",
+        NoHolder::NoCensus => "No census was taken while they were there, so the holder is not known.",
         NoHolder::NativeCode => "No Python object leads to these tensors, so native code keeps them.",
     }
 }

@@ -163,7 +163,7 @@ pub fn among<'a>(statements: &[Node<'a>]) -> Option<Finding<'a>> {
         let block =
             pass.loops().take_while(|loop_node| !loop_node.trains()).last().unwrap_or(pass).statement();
         let model = pass.callee()?;
-        is_wasteful(pass, block, model).then(|| finding(pass, block, model))
+        is_unneeded(pass, block, model).then(|| finding(pass, block, model))
     })
 }
 
@@ -208,7 +208,19 @@ fn block<'a>(pass: Node<'a>, switch: Node<'a>) -> Node<'a> {
     pass.loops().filter(|loop_node| !loop_node.contains(switch)).last().unwrap_or(pass).statement()
 }
 
+/// Without a run to show its size, a single pass is worth telling of only where it comes on top of training.
 fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
+    let is_beside_training = || {
+        !is_in_test(pass)
+            && pass.scope().name() != "__init__"
+            && !pass.module().calls(&["backward"]).is_empty()
+    };
+    (pass.loops().any(|loop_node| block.contains(loop_node)) || is_beside_training())
+        && is_unneeded(pass, block, model)
+}
+
+/// Whether this pass builds a graph that nothing uses.
+fn is_unneeded<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
     let repeated = pass.loops().any(|loop_node| block.contains(loop_node));
     let differentiates = || {
         let uses = pass.dependents(keeps_history);
@@ -217,9 +229,7 @@ fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
             || uses.iter().any(|node| node.is_backward() || node.is(Kind::Return) && !repeated)
     };
     let in_training = pass.function().is_some_and(|def| def.name() == "forward" || def.is_batch_hook());
-    let trains = || !pass.module().calls(&["backward"]).is_empty();
-    (repeated || !is_in_test(pass) && trains() && pass.scope().name() != "__init__")
-        && !in_training
+    !in_training
         && !pass.gradients_are_off()
         && !model.may_be_frozen()
         && !differentiates()

@@ -91,7 +91,17 @@ fn fix(call: Node<'_>) -> Option<Fix> {
     edits.push(call.with_keyword(&format!(
         "schedule={torch}.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)"
     ))?);
-    if !profiler.reads().iter().any(|read| read.method_call().is_some_and(|call| call.name() == "step")) {
+    let mut steps: Vec<_> = profiler.reads().into_iter().filter_map(Node::method_call).collect();
+    steps.retain(|call| call.name() == "step");
+    // A schedule counts these calls, and between rare ones it records as much as ever.
+    let is_rare = |step: &Node| {
+        let is_skipped = |it: &Node| it.conditions().any(|test| test.text().contains('%'));
+        step.call_chain().iter().any(is_skipped)
+    };
+    if steps.iter().any(is_rare) {
+        return None;
+    }
+    if steps.is_empty() {
         let loop_node =
             covered_loops(call).into_iter().rfind(|loop_node| loop_node.scope() == call.scope())?;
         edits.push(loop_node.all(Role::Body).last()?.followed_by(&format!("{}.step()", profiler.text()))?);

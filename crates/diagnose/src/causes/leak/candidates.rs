@@ -169,8 +169,9 @@ pub fn candidates<'a>(cx: &Context<'a>, memory: &'a Memory) -> Vec<Candidate<'a>
         // A stack that began after the last census goes with the same line's that grow as it does.
         let is_late = cx.censuses.last().is_some_and(|census| census.step < site.first_step);
         let is_alike = |(other, its): &&(&Site, Trend)| {
-            (its.shape, its.until) == (Shape::Growing, trend.until)
-                && cx.frame_of(other.stack) == cx.frame_of(site.stack)
+            // An earlier stage's stack grew until that stage ended.
+            let is_in_step = its.until == trend.until || other.last_step <= site.first_step;
+            its.shape == Shape::Growing && is_in_step && cx.frame_of(other.stack) == cx.frame_of(site.stack)
         };
         let alike = || {
             trends

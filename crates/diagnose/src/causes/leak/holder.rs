@@ -53,7 +53,7 @@ pub(super) fn of_tensors(cx: &Context, memory: &Memory, candidate: &Candidate) -
         let step = cx.censuses.iter().find(has_it).map(|census| census.step);
         held(cx, memory, &candidate.holder, step, &allocations, &step_loop)
     } else {
-        let why = match cx.censuses.is_empty() {
+        let why = match cx.censuses.iter().all(|census| census.step < site.first_step) {
             _ if cx.is_snapshot() => NoHolder::Snapshot,
             true => NoHolder::NoCensus,
             false => NoHolder::NativeCode,

@@ -178,7 +178,7 @@ pub(crate) fn note(finding: &Finding, reason: Harmless) -> Option<Note> {
 }
 
 /// Containers that one line fills are one root cause. A snapshot cannot tell causes apart.
-fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, finding: Finding, trend: Trend) {
+fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, trend: Trend) {
     let is_same = |other: &Finding| {
         cx.is_snapshot() || (other.blame.is_some() && other.blamed_at() == finding.blamed_at())
     };
@@ -186,6 +186,9 @@ fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, finding: Finding, tren
         return leaks.push((finding, trend));
     };
     (sum.bytes, sum.per_step) = (sum.bytes.saturating_add(trend.bytes), sum.per_step + trend.per_step);
+    if first.holder.is_none() && finding.holder.is_some() {
+        std::mem::swap(first, &mut finding);
+    }
     let merged = match (finding.holder, finding.allocated_at) {
         (Some(holder), _) if container(first.holder.as_ref()) != container(Some(&holder)) => {
             Merged::Holder(holder)

@@ -284,3 +284,14 @@ fn a_queue_is_given_a_limit_only_if_its_reader_takes_something() {
     };
     assert_eq!([with(1), with(2)], [(true, false), (false, true)]);
 }
+
+#[test]
+fn a_second_stage_that_no_census_saw_fills_the_holder_of_the_first() {
+    let stages = Recording::of(&[(PhaseKind::Training, 50); 2]);
+    let mut recording = list(stages, 40, |step| step.min(50));
+    let later = recording.site(2, |step| 2 * step.saturating_sub(50));
+    (later.phase, later.first_step, later.last_step) = (1, 51, 100);
+    let found = recording.diagnosis().findings;
+    assert_eq!(found.iter().map(Finding::cause).collect::<Vec<_>>(), [Cause::Retained]);
+    assert!(found[0].bytes > Some(140 * MIB), "{:?}", found[0].bytes);
+}
