@@ -11,7 +11,7 @@ pub(super) const PAGE: Page = Page {
           backward pass that never comes, and the last batch's are still there while the next is computed.",
     spared: "Code under `no_grad`, `inference_mode` or `set_grad_enabled`, directly or through all its callers; \
              Lightning's evaluation hooks; frozen models; functions and models that take gradients; and a single forward \
-             pass in a test, a constructor or a file that does not train, unless a class detaches its result. A decorator that cannot be read is taken to \
+             pass in a test, a constructor or a file that does not train, unless a class detaches its result or carries it on. A decorator that cannot be read is taken to \
              turn gradients off.",
     patch: "Wraps the loop in `torch.no_grad()`. Safe when the loop calls the model itself, the model is built in the project \
             and has no attention layer of torch's (those switch kernels), nothing calls `autograd.grad`, and no \
@@ -127,8 +127,8 @@ fn pass_in_helper<'a>(switch: Node<'a>, model: Node<'a>) -> Option<(Node<'a>, No
     })
 }
 
-/// A class that keeps its model in evaluation mode, and detaches what it gives: with gradients off, there would
-/// have been no need to.
+/// A class that keeps its model in evaluation mode, and detaches what it gives, which with gradients off there would
+/// have been no need to; or gives it to the next pass as a state.
 fn pass_in_other_method<'a>(switch: Node<'a>, model: Node<'a>) -> Option<(Node<'a>, Node<'a>)> {
     let class = switch.class().filter(|_| model.is_own_attribute())?;
     if class.is_module_class() || mentions_gradients(class) || !class.calls(&["train", "backward"]).is_empty()
@@ -140,10 +140,20 @@ fn pass_in_other_method<'a>(switch: Node<'a>, model: Node<'a>) -> Option<(Node<'
     let pass = passes.find(|pass| {
         let in_method = |node: &Node<'a>| node.scope() == pass.scope();
         let uses = pass.dependents(|node| keeps_history(node) && in_method(&node));
-        uses.iter().any(|node| node.is(Kind::Attribute) && node.name() == "detach")
-            && !uses.iter().any(|node| node.is(Kind::Return) && in_method(node))
-            && !pass.gradients_are_off()
-            && !model.may_be_frozen()
+        let is_detached = uses.iter().any(|node| node.is(Kind::Attribute) && node.name() == "detach")
+            && !uses.iter().any(|node| node.is(Kind::Return) && in_method(node));
+        let is_state = |node: &Node<'a>| {
+            let is_given =
+                |read: &Node<'a>| in_method(read) && (read.precedes(*pass) || pass.contains(*read));
+            node.is_written()
+                && node.is_own_attribute()
+                && node
+                    .reads()
+                    .into_iter()
+                    .filter(is_given)
+                    .any(|read| read.dependents(keeps_history).contains(pass))
+        };
+        (is_detached || uses.iter().any(is_state)) && !pass.gradients_are_off() && !model.may_be_frozen()
     })?;
     Some((pass, pass.statement()))
 }
