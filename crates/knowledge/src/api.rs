@@ -214,6 +214,12 @@ pub fn is_torch_package(dotted: &str) -> bool {
     dotted.starts_with("torch") || dotted.contains("lightning") || dotted.starts_with("transformers")
 }
 
+/// Whether this is of another framework whose models have an `eval` too.
+pub fn is_other_framework(dotted: &str) -> bool {
+    ["megengine", "paddle", "mindspore", "oneflow", "jittor", "mlx"]
+        .contains(&dotted.split('.').next().unwrap_or(dotted))
+}
+
 /// Whether the class with this dotted name is an `nn.Module`.
 pub fn is_module_base(dotted: &str) -> bool {
     dotted.starts_with("torch.nn.")

@@ -5,12 +5,12 @@ use crate::Fix;
 
 pub(super) const PAGE: Page = Page {
     id: "cached-method",
-    summary: "`lru_cache` or `cache` keeps a model or a tensor alive, as one of its keys.",
+    summary: "`lru_cache` or `cache` keeps a model, a dataset or a tensor alive, as one of its keys.",
     why: "The cache belongs to the class and its keys include `self`, so a model that has been deleted keeps its \
           weights. Tensors are hashed by identity, so a tensor argument never hits, and each call adds its \
           arguments and its result.",
     spared: "A cache with a `maxsize` below the default of 128, one that is cleared with `cache_clear()`, and a \
-             function that takes no tensor and is no method of a module or of a module's owner.",
+             function that takes no tensor and is no method of a module, a module's owner or a dataset.",
     patch: "Removes the decorator. Unsafe: results are computed again, and are no longer one shared object.",
     bad: r#"
 import functools
@@ -46,7 +46,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let bounded = cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(is_small);
         let has_model = |class: Node| {
             let mut attributes = class.walk().filter(|it| it.is_written() && it.is_own_attribute());
-            class.is_module_class() || attributes.any(Node::is_model)
+            class.is_module_class() || class.is_dataset_class() || attributes.any(Node::is_model)
         };
         let keeps_model = || {
             method.is_bound_method() && !method.is_decorated(&["classmethod"]) && has_model(method.scope())
@@ -68,7 +68,11 @@ pub fn caches(project: &Project) -> Vec<Node<'_>> {
 
 pub fn finding(cache: Node<'_>) -> Finding<'_> {
     let function = cache.statement();
-    let keys = if function.is_bound_method() { "`self`, its arguments" } else { "its arguments" };
+    let keys = if function.is_bound_method() && !function.is_decorated(&["classmethod"]) {
+        "`self`, its arguments"
+    } else {
+        "its arguments"
+    };
     let inspected = !cache.project.calls(&["cache_info", "cache_clear"]).is_empty();
     Finding {
         at: cache,

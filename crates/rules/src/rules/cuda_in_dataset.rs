@@ -88,11 +88,13 @@ fn settings(loader: Node<'_>) -> Vec<Edit> {
 
 /// The expression that sends this call's result to a GPU, if there is one.
 fn gpu_of(call: Node<'_>) -> Option<Node<'_>> {
-    // A helper that follows its input's device is on the GPU only for some of its callers.
+    // A helper that is told the device, or follows its input's, is on the GPU only for some of its callers.
     let follows_input = |device: &Node| {
-        let inputs =
-            device.value().filter(|_| device.is(Kind::Attribute)).map(Node::identities).unwrap_or_default();
-        let is_shared = |it: &Node| !it.is_self() && it.parent().is_some_and(|def| def.callers().len() > 1);
+        let inputs = device.value().filter(|_| device.is(Kind::Attribute)).unwrap_or(*device).identities();
+        let is_shared = |it: &Node| {
+            !it.is_self()
+                && it.parent().is_some_and(|def| def.name() != "__init__" && def.callers().len() > 1)
+        };
         inputs.iter().any(|it| it.is(Kind::Param) && is_shared(it))
     };
     let is_gpu = |device: &Node| device.names_gpu() && !follows_input(device);

@@ -52,7 +52,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
                 && !is_guarded(store)
                 && !overwrites(store)
                 && is_stored_plainly(path)
-                && is_bulky(store.value)
+                && is_made_by(maker, store.value)
         });
         if let Some((path, store)) =
             first.filter(|(_, store)| found.iter().all(|other| other.at != store.site))
@@ -76,16 +76,16 @@ fn is_lasting_in<'a>(maker: Node<'a>, path: &Path<'a>) -> bool {
     is_dataset && !variable.is_some_and(|it| maker.name() == "__iter__" && is_emptied(it))
 }
 
-fn is_bulky(value: Node<'_>) -> bool {
+/// Whether this is data that is loaded or computed for each sample, and not one object that all of them share.
+fn is_made_by<'a>(maker: Node<'a>, value: Node<'a>) -> bool {
     let loads =
         |node: Node| ["transform", "load", "read", "decode"].iter().any(|word| node.name().contains(word));
     let small = value.is_call(&["len", "int", "float", "str", "bool", "item"])
         || value.ends_history() && !value.is(Kind::Call);
     !small
-        && value
-            .dependencies()
-            .into_iter()
-            .any(|node| node.is(Kind::Call) && (node.comes_from(api::DATA_PACKAGES) || loads(node)))
+        && value.dependencies().into_iter().any(|node| {
+            node.is(Kind::Call) && (node.comes_from(api::DATA_PACKAGES) || loads(node)) && maker.runs(node)
+        })
 }
 
 /// `points[:, 0] = …` changes an array's numbers, and keeps nothing more.

@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "`.eval()` changes dropout and normalisation, not autograd. Every layer's activations are saved for a \
           backward pass that never comes, and the last batch's are still there while the next is computed.",
     spared: "Code under `no_grad`, `inference_mode` or `set_grad_enabled`, directly or through all its callers; \
-             Lightning's evaluation hooks; frozen models; functions and models that take gradients; and a single forward \
+             Lightning's evaluation hooks; frozen models; functions and models that take gradients, or give forces; and a single forward \
              pass in a test, a constructor or a file that does not train, unless a class detaches its result or carries it on. A decorator that cannot be read is taken to \
              turn gradients off.",
     patch: "Wraps the loop in `torch.no_grad()`. Safe when the loop calls the model itself, the model is built in the project \
@@ -50,7 +50,8 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
                 None => continue,
             },
         };
-        if found.iter().all(|other| other.at != pass) {
+        // One block has one cure, however many models it runs.
+        if found.iter().all(|other| other.at != pass && !block.contains(other.at)) {
             let mut wasteful = finding(pass, block, model);
             // A helper may have other callers, and other work to do.
             wasteful.fix = wasteful.fix.map(|fix| Fix { safe: fix.safe && is_direct, ..fix });
@@ -225,7 +226,18 @@ fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
             && pass.scope().name() != "__init__"
             && !pass.module().calls(&["backward"]).is_empty()
     };
-    (pass.loops().any(|loop_node| block.contains(loop_node)) || is_beside_training())
+    // A potential's forces are the gradient of its energy, which its model takes.
+    let gives_forces = || {
+        pass.scope()
+            .walk()
+            .any(|it| it.name().contains("forces") || it.is(Kind::Text) && it.name().ends_with("_grad"))
+    };
+    let is_other_framework =
+        || !pass.uses_torch() && pass.module().walk().filter_map(Node::imported).any(api::is_other_framework);
+    (pass.loops().any(|loop_node| block.contains(loop_node) && !loop_node.is_short_loop())
+        || is_beside_training())
+        && !gives_forces()
+        && !is_other_framework()
         && is_unneeded(pass, block, model)
 }
 

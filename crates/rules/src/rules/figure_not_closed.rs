@@ -78,12 +78,13 @@ fn is_optional(call: Node<'_>) -> bool {
         let is_given =
             || parameter.scope().callers().iter().any(|call| parameter.argument_in(*call).is_some());
         match parameter.value().map(Node::text) {
-            Some("None") => is_given() && ["ax", "fig"].iter().any(|word| parameter.name().contains(word)),
+            Some("None") => ["ax", "fig"].iter().any(|word| parameter.name().contains(word)),
             Some("False") => !is_given(),
             _ => false,
         }
     };
-    let variables = call.conditions().flat_map(Node::walk).filter(|it| it.is(Kind::Name));
+    let choice = call.under(Kind::Choice, Role::Value).and_then(|it| it.child(Role::Test));
+    let variables = call.conditions().chain(choice).flat_map(Node::walk).filter(|it| it.is(Kind::Name));
     variables.flat_map(Node::reaching).any(|it| it.is(Kind::Param) && decides(it))
 }
 

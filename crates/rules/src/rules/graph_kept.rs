@@ -19,7 +19,7 @@ pub(super) const PAGE: Page = Page {
           graph keeps its activations; where it has, the nodes alone still grow without end.",
     spared: "Values that are later backpropagated, such as a loss summed over several batches; values that are \
              detached, even under a condition, or made with gradients off; results that are named as counts; and \
-             containers that are bounded, or made afresh in each step or for one step's micro-batches.",
+             containers that are bounded, or made afresh in each step or for one step's micro-batches; and loops of at most 20 turns.",
     patch: "Adds `.detach()`. Safe when the value is known to be a tensor, and no later backward pass can \
             use what is stored.",
     bad: r#"
@@ -68,6 +68,8 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         if store.outlives_turn_of(loop_node)
             && !ends_with_step(&store, loop_node)
             && !emptied
+            && !is_reset_with_each_update(&store, loop_node)
+            && !(loop_node.is_short_loop() && store.place.outermost().is(Kind::Name))
             && !only_differentiates(loop_node)
             && !limited
             && !module_state::is_truncated(store.place.outermost())
@@ -136,6 +138,19 @@ fn keeps_nothing_more(store: &Store<'_>) -> bool {
         false if variables.peek().is_some() && variables.all(is_of_dict) => true,
         _ => store.site.gradients_are_off() && !table.identities().iter().any(|it| it.is_blank()),
     }
+}
+
+/// Whether a total starts again whenever the accumulated gradients are applied.
+fn is_reset_with_each_update<'a>(store: &Store<'a>, loop_node: Node<'a>) -> bool {
+    let resets = |write: Node<'a>| {
+        write.given().is_some_and(|from| from.node.is_blank())
+            && write.under(Kind::Assign, Role::Target).is_some()
+            && write.conditions().any(|test| {
+                loop_node.contains(test)
+                    && ["accum", "sync_gradients"].iter().any(|word| test.text().contains(word))
+            })
+    };
+    loop_node.trains() && store.place.outermost().mentions().into_iter().any(resets)
 }
 
 /// Whether this loop takes gradients only to compute with them, as an estimate of a trace or a penalty does.

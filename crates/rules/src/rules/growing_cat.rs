@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     why: "Each step copies everything collected so far into a new, larger block. The peak is twice the total, \
           the time is quadratic, and no freed block is large enough to be used again.",
     spared: "A tensor that the loop goes on to use, such as the tokens of a generation loop; one that is cut \
-             back to a fixed length; labels, and class indices from `argmax`; and loops that are not over batches.",
+             back to a fixed length; labels, and class indices from `argmax`; what is moved to the host first; and loops that are not over batches.",
     patch: "Where only the `argmax` of the last dimension is ever read, takes it before concatenating. Unsafe: \
             it assumes that the last dimension is not the one that grows.",
     bad: r#"
@@ -59,7 +59,13 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
 fn is_output(value: Node<'_>) -> bool {
     let is_given = |callee: Node| callee.identities().iter().any(|node| node.is(Kind::Param));
     let runs_model = |node: Node| node.is_forward_pass() || node.callee().is_some_and(is_given);
-    !value.is_call(&["argmax", "argmin"]) && value.dependencies().into_iter().any(runs_model)
+    // What is collected on the host is mostly a few numbers for each sample.
+    let is_on_host = value
+        .dependencies()
+        .into_iter()
+        .take_while(|it| !runs_model(*it))
+        .any(|it| it.is_call(&["cpu", "numpy"]));
+    !value.is_call(&["argmax", "argmin"]) && !is_on_host && value.dependencies().into_iter().any(runs_model)
 }
 
 /// What this store concatenates onto its target's old value, directly or through a helper.

@@ -84,8 +84,14 @@ fn is_released(attribute: Node<'_>) -> bool {
     let is_nothing =
         value.identities().iter().all(|it| it.is(Kind::Name) || it.is(Kind::Constant) || it.is_scalar())
             && value.identities().iter().any(|it| it.is_scalar());
-    let constant =
-        class.calls(&["mark_non_differentiable"]).iter().any(|call| call.find(value.name()).next().is_some());
+    let is_marked = |item: Node| {
+        class.calls(&["mark_non_differentiable"]).iter().any(|call| call.find(item.name()).next().is_some())
+    };
+    let results: Vec<_> =
+        method.results(Kind::Return).into_iter().flat_map(super::graph_kept::items).map(Node::text).collect();
+    let stored = super::graph_kept::items(value);
+    let constant = stored.iter().any(|it| is_marked(*it))
+        && stored.into_iter().filter(|it| results.contains(&it.text())).all(is_marked);
     released || constant || is_fallback || is_nothing
 }
 

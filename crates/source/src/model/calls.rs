@@ -16,6 +16,11 @@ fn is_string(value: Node<'_>) -> bool {
     matches!(value.kind(), Kind::Text | Kind::Format) || value.is_call(&["str", "repr"])
 }
 
+/// Its `encode` and `decode` are not a model's.
+fn is_tokenizer(value: Node<'_>) -> bool {
+    value.name().ends_with("tokenizer")
+}
+
 impl<'a> Node<'a> {
     /// The program's own function or class that this expression names.
     pub fn definition(self) -> Option<Node<'a>> {
@@ -142,6 +147,7 @@ impl<'a> Node<'a> {
                 if classes.is_empty()
                     && !is_common
                     && !is_string(object)
+                    && !is_tokenizer(object)
                     && object.resolved().is_none_or(|it| !it.is(Kind::Module))
                 {
                     methods.extend(

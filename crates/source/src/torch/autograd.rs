@@ -107,16 +107,23 @@ impl<'a> Node<'a> {
         let flags = flags.filter(|flag| {
             flag.may_run() && flag.given().is_some_and(|origin| origin.node.text() == "False")
         });
-        calls.chain(flags).any(|freezing| {
-            let statement = freezing.loops().next().unwrap_or(freezing.statement());
-            freezing.function().is_some_and(|def| def.name().contains("freeze"))
-                || statement.walk().any(|node| {
-                    node.is_written() && models.contains(&node.name()) && node.role() != Role::Target
-                })
-                || models
-                    .iter()
-                    .any(|&name| name != "self" && name != "to" && statement.find(name).next().is_some())
-        })
+        let says_so = |it: Node| it.is(Kind::Keyword) && it.value().is_some_and(|it| it.text() == "False");
+        let is_built_frozen = |class: &Node| {
+            class
+                .find("requires_grad")
+                .any(|it| says_so(it) && it.parent().is_some_and(|call| !call.targets().is_empty()))
+        };
+        self.classes().iter().any(is_built_frozen)
+            || calls.chain(flags).any(|freezing| {
+                let statement = freezing.loops().next().unwrap_or(freezing.statement());
+                freezing.function().is_some_and(|def| def.name().contains("freeze"))
+                    || statement.walk().any(|node| {
+                        node.is_written() && models.contains(&node.name()) && node.role() != Role::Target
+                    })
+                    || models
+                        .iter()
+                        .any(|&name| name != "self" && name != "to" && statement.find(name).next().is_some())
+            })
     }
 
     /// Whether this expression's result has none of its operands' history.
@@ -223,7 +230,7 @@ impl<'a> Node<'a> {
                     Vec::new()
                 }
                 Kind::Call if node.is_forward_pass() => {
-                    found = !node.callee().is_some_and(Node::may_be_frozen);
+                    found = !node.callee().is_some_and(Node::may_be_frozen) && !node.gives_number();
                     Vec::new()
                 }
                 Kind::Call if node.applies_autograd_function() => node.arguments().collect(),
@@ -259,6 +266,21 @@ impl<'a> Node<'a> {
             operands.into_iter().map(Origin::whole).collect()
         });
         found
+    }
+
+    /// Whether each of the program's own functions that this call may run returns a plain number, or a sum of such.
+    fn gives_number(self) -> bool {
+        let is_plain = |it: Node| {
+            it.is(Kind::Name)
+                || it.is_scalar()
+                || it.is(Kind::AugAssign) && it.value().is_some_and(Node::is_scalar)
+        };
+        let is_number = |result: Node| {
+            let values = result.identities();
+            values.iter().any(|it| it.is_scalar()) && values.into_iter().all(is_plain)
+        };
+        let results: Vec<_> = self.targets().into_iter().flat_map(|def| def.results(Kind::Return)).collect();
+        !results.is_empty() && results.into_iter().all(is_number)
     }
 
     /// For `record["key"]`, the value under that key where the dict is in sight; else the whole.
@@ -386,7 +408,12 @@ impl<'a> Node<'a> {
     }
 
     fn history_goes_to(self, test: impl Fn(Node<'a>) -> bool) -> bool {
-        let reads = self.outermost().reads();
+        let place = self.outermost();
+        let mut reads = place.reads();
+        // Another object's attribute may be read under another name for that object.
+        if place.is(Kind::Attribute) && !place.is_own_attribute() {
+            reads.extend(self.project.named(Kind::Attribute, place.name()).filter(|it| !it.is_written()));
+        }
         let is_switched_off = |node: Node<'a>| {
             let is_block = |block: Node| block.is(Kind::With) && block.calls(&["enable_grad"]).is_empty();
             let mut managers = node.ancestors().filter(|it| is_block(*it)).flat_map(|it| it.all(Role::Part));

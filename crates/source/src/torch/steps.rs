@@ -114,7 +114,9 @@ impl<'a> Node<'a> {
             }
         };
         let sources = self.value().filter(|_| self.is(Kind::For)).map(Node::identities).unwrap_or_default();
-        sources.iter().any(is_short) && self.loops().all(Node::is_short_loop)
+        let stops_at_once = self.all(Role::Body).any(|it| it.text() == "break")
+            && !self.walk().any(|it| it.text() == "continue");
+        (stops_at_once || sources.iter().any(is_short)) && self.loops().all(Node::is_short_loop)
     }
 
     /// Whether this code steps an agent's environment.
