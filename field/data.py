@@ -218,5 +218,81 @@ def triples() -> None:
     torch.save({"model_state_dict": weights}, "freebase.tar")
 
 
+def spectrograms() -> None:
+    import torch
+    from model_vc import Generator
+
+    speakers = []
+    for number in range(8):
+        names = [f"p{number}/{take}.npy" for take in range(4)]
+        for name in names:
+            np.save(place(f"spmel/{name}"), RANDOM.random((RANDOM.integers(200, 400), 80), dtype=np.float32))
+        speakers.append([f"p{number}", RANDOM.random(256, dtype=np.float32) / 8, *names])
+    Path("spmel/train.pkl").write_bytes(pickle.dumps(speakers))
+    torch.manual_seed(0)
+    torch.save({"model": Generator(16, 256, 64, 8).state_dict()}, "autovc.ckpt")
+
+
+def portraits() -> None:
+    from PIL import Image
+
+    # 320 pictures make 20 batches of 16.
+    for number in range(320):
+        pixels = RANDOM.integers(256, size=(6, 5, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((178, 218)).save(place(f"../celeba_data/{number}.jpg"))
+    config = json.loads(Path("../config.json").read_text())
+    config |= {"r_dim": 256, "h_dim": 256, "z_dim": 256, "epochs": 5}
+    config |= {"num_context_range": [30, 60], "num_extra_target_range": [30, 60]}
+    Path("short.json").write_text(json.dumps(config))
+
+
+def reviews() -> None:
+    import torch
+
+    # A batch has sentences of one length only, so five lengths make 20 and 5 batches of 32.
+    for split, count in [("train", 128), ("valid", 32)]:
+        lines = (words(length, 4000) + "\n" for length in range(10, 15) for _ in range(count))
+        place(f"reviews/{split}.txt").write_text("".join(lines))
+    torch.manual_seed(0)
+    known = " ".join(f"w{number}" for number in range(500_000))
+    torch.save({"words": known, "vectors": torch.randn(500_000, 64) / 10}, "reviews/vectors.pt")
+
+
+def parsed_sentences() -> None:
+    known = ["<PAD>", "<UNK>", "SUBJ-PERSON", "OBJ-CITY", *(f"w{number}" for number in range(4996))]
+    place("dataset/vocab/vocab.pkl").write_bytes(pickle.dumps(known))
+    np.save("dataset/vocab/embedding.npy", RANDOM.uniform(-1, 1, (len(known), 300)))
+    # 1,000 and 250 sentences make 20 and 5 batches of 50.
+    for split, count in [("train", 1000), ("dev", 250)]:
+        rows = []
+        for length in RANDOM.integers(20, 41, size=count).tolist():
+            rows.append(
+                {
+                    "token": words(length, 4996).split(),
+                    "relation": str(RANDOM.choice(["no_relation", "per:title", "per:cities_of_residence"])),
+                    "stanford_head": [0, *(int(RANDOM.integers(word)) + 1 for word in range(1, length))],
+                    "stanford_pos": ["NN"] * length,
+                    "stanford_ner": ["O"] * length,
+                    "stanford_deprel": ["dep"] * length,
+                    **{"subj_start": 1, "subj_end": 2, "subj_type": "PERSON"},
+                    **{"obj_start": length - 3, "obj_end": length - 3, "obj_type": "CITY"},
+                }
+            )
+        place(f"dataset/tacred/{split}.json").write_text(json.dumps(rows))
+
+
+def point_clouds() -> None:
+    root, names = "data/modelnet40_normal_resampled", [f"shape{number}" for number in range(10)]
+    place(f"{root}/modelnet10_shape_names.txt").write_text("\n".join(names) + "\n")
+    # 120 and 40 clouds make 15 and 5 batches of 8.
+    for split, numbers in [("train", range(12)), ("test", range(12, 16))]:
+        clouds = [(name, f"{name}_{number:04}") for name in names for number in numbers]
+        for name, cloud in clouds:
+            points = RANDOM.normal(size=(256, 6))
+            np.savetxt(place(f"{root}/{name}/{cloud}.txt"), points, fmt="%.4f", delimiter=",")
+        Path(f"{root}/modelnet10_{split}.txt").write_text("".join(f"{cloud}\n" for _, cloud in clouds))
+    np.save(f"{root}/background.npy", RANDOM.uniform(-3, 3, (400_000, 3)))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

@@ -1,6 +1,6 @@
 //! Autograd history that piles up: which variable carries it from step to step, and where to cut.
 
-use whyoom_evidence::HolderPath;
+use whyoom_evidence::{HolderPath, Root};
 use whyoom_knowledge::api;
 use whyoom_knowledge::frameworks::usage::is_tensor;
 use whyoom_rules::Rule;
@@ -75,7 +75,19 @@ fn choose<'a, 'h>(seen: &Seen<'a>, found: Vec<Match<'a, 'h>>) -> Option<Match<'a
 fn without_a_carrier<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     symptoms::grad_cycle(seen)
         .or_else(|| symptoms::pack_hook(seen))
+        .or_else(|| in_comprehension(seen, holder))
         .or_else(|| matching::sole_collector(seen, holder).map(|found| advise(seen, &found)))
+}
+
+/// A list has no name while a comprehension is still filling it with results that nothing trains on.
+fn in_comprehension<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let is_unnamed = matches!(&holder.path.root, Root::Unnamed { type_name } if type_name == "list");
+    let statement = seen.allocating.first()?.iter().rfind(|line| {
+        line.is(Kind::Assign) && line.value().is_some_and(|it| it.walk().any(|it| it.is(Kind::Comprehension)))
+    })?;
+    (is_unnamed && needs_no_gradients(*statement) && !statement.all(Role::Target).any(Node::escapes)).then(
+        || Culprit::new(*statement, Advice::ComputeWithoutGradients, symptoms::without_gradients(*statement)),
+    )
 }
 
 /// Calls such as `average.mul_(0.9).add_(x)` on the holder, and assignments to a part of it.
@@ -174,8 +186,13 @@ fn in_inference<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a
 fn at_caller<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a>> {
     let store = Some(&found.store).filter(|store| seen.saw(store.site) && found.rest().is_empty())?;
     let helper = store.site.function().filter(|def| def.results(Kind::Return).is_empty())?;
-    let [parameter] = store.value.reaching()[..] else { return None };
+    // In `total += value * count`, the first.
+    let term = store.value.walk().find(|it| !it.is(Kind::Operation)).filter(|it| it.is(Kind::Name))?;
+    let [parameter] = term.reaching()[..] else { return None };
     let call = seen.caller_of(helper).filter(|_| parameter.parent() == Some(helper))?;
+    if term != store.value && !parameter.argument_in(call)?.carries_graph() {
+        return None;
+    }
     let is_shared =
         helper.callers().iter().any(|other| *other != call && !other.arguments().any(Node::carries_graph));
     let is_needed = parameter.reads().into_iter().any(is_backpropagated);

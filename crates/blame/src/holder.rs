@@ -295,7 +295,11 @@ impl<'a> Holder<'a> {
             self.objects.iter().take_while(|object| object.via != Reference::Item).count().checked_sub(1)?;
         let sets = self.project.stores().filter(|store| store.how == How::Set);
         let found = sets.filter_map(|store| Some((self.identity(&paths(&store), named)?, store)));
-        Shortlist::of(found).prefer_most(|(identity, _)| *identity).any().map(|(_, store)| store)
+        Shortlist::of(found)
+            .prefer_most(|(identity, _)| *identity)
+            .prefer(|(_, store)| !store.value.is(Kind::Constant))
+            .any()
+            .map(|(_, store)| store)
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) struct Rowwise<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
     Rows,
+    /// A few columns of a sorted whole, which keep that whole unless they are copied.
+    Columns,
     /// Values and indices, which are unpacked.
     Pair,
     /// One number for all the rows, by the call that follows it.
@@ -98,6 +100,7 @@ impl<'a> Rowwise<'a> {
         let joined = self.end().replaced(match self.ending {
             Ending::Pair => format!("map({torch}.cat, zip(*[{each} {clause}]))"),
             Ending::Rows => format!("{torch}.cat([{each} {clause}])"),
+            Ending::Columns => format!("{torch}.cat([{each}.clone() {clause}])"),
             Ending::Total => {
                 let name = applied(self.end())?.0.name();
                 let by_row = if ["max", "min"].contains(&name) { format!("a{name}") } else { name.into() };
@@ -161,6 +164,12 @@ fn reduction(value: Node<'_>) -> Option<(Node<'_>, Ending)> {
     let (call, _) = applied(value).filter(|(call, others)| is_along_rows(*call, others))?;
     if call.is_call(api::REDUCES_DIMENSION) {
         return Some((call, Ending::Rows));
+    }
+    if call.is_call(&["argsort"]) {
+        let columns = same_rows(call).filter(|it| it.is(Kind::Subscript))?;
+        let last = columns.child(Role::Index)?.children().last()?;
+        let has_end = !last.text().ends_with(':') && !last.text().contains('-');
+        return has_end.then_some((columns, Ending::Columns));
     }
     let outer = call.parent().filter(|_| call.is_call(api::SELECTS_ALONG_DIMENSION))?;
     let is_pair = |target: Node| target.is(Kind::Tuple) && !target.children().any(|it| it.is(Kind::Starred));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use whyoom_blame::{Fault, Question};
 use whyoom_evidence::{Bytes, Census, Frame, HolderPath, Holding, Link, Root};
-use whyoom_knowledge::frameworks::usage::{is_array, is_autograd_node, is_tensor};
+use whyoom_knowledge::frameworks::usage::{decodes_image, is_array, is_autograd_node, is_tensor};
 
 use crate::context::Context;
 use crate::thresholds::{GRAPH_NODE, share, total};
@@ -119,7 +119,9 @@ impl<'a> Holdings<'a> {
 pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let all = holdings.main().into_iter().chain(holdings.0.iter().map(|entry| entry.0));
     let mut watched = all.filter_map(|holding| cx.process.observation_of(&holding.path));
-    watched.find_map(|seen| seen.growth().next()).map(|store| cx.frames(store.stack)).unwrap_or_default()
+    let stack = watched.find_map(|seen| seen.growth().next()).map(|store| cx.frames(store.stack));
+    // An image gets its pixels at its first use, which is not where it was stored.
+    stack.filter(|stack| !stack.iter().any(decodes_image)).unwrap_or_default()
 }
 
 pub fn question<'a>(

@@ -93,6 +93,8 @@ fn containers_and_calls_are_located() {
     let holder = path(&files(&case("review-corpus-workers", "bad.py")), "main/reviews .texts *");
     assert_eq!(reviews.created_at(&holder).unwrap().line, 11);
     assert_eq!(reviews.read_at(&holder).unwrap().line, 18);
+    let optional = "points = None\nif path:\n    points = read(path)\n";
+    assert_eq!(program(optional).created_at(&path(&files(optional), "points *")).unwrap().line, 3);
     assert_eq!(reviews.line(crate::question::FILE, 2), Some("import torch"));
     let renamed =
         program("from torch.profiler import profile as p\nimport cProfile\np()\ncProfile.profile()\n");

@@ -50,6 +50,10 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
             "return torch.cat([(rows - b).pow(2).sum(dim=-1) for rows in a[:, None].chunk(16)])",
         ),
         (
+            "d = a.mm(b.t())\nreturn d.argsort(1, descending=True)[:, 1:6]",
+            "return torch.cat([rows.mm(b.t()).argsort(1, descending=True)[:, 1:6].clone() for rows in a.chunk(16)])",
+        ),
+        (
             "d = a.mm(b.t()).max(1).values",
             "d = torch.cat([rows.mm(b.t()).max(1).values for rows in a.chunk(16)])",
         ),
@@ -58,6 +62,7 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
     }
     for body in [
         "d = torch.cdist(a, b)\nreturn d.argmin(0)",
+        "d = torch.cdist(a, b)\nreturn d.argsort(1)[:, 1:]",
         "d = torch.cdist(a, b)\nreturn d.median()",
         "d = (clip.encode(a) @ b.T).argmax(-1)",
         "d = torch.cdist(a, b)\nreturn d.softmax(0).argmin(1)",

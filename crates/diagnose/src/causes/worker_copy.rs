@@ -1,10 +1,11 @@
 //! `worker-copy`: a forked worker that only reads a Python object still writes its reference count,
 //! and so gets its own copy of the page.
 
-use whyoom_evidence::{Bytes, Holding, Link};
+use whyoom_evidence::units::MIB;
+use whyoom_evidence::{Bytes, Holding, HostSample, Link};
 
 use crate::context::{Context, Results};
-use crate::thresholds::{SLOW_HOST_GROWTH, total};
+use crate::thresholds::{SLOW_HOST_GROWTH, scale, total};
 use crate::trend::{self, Shape};
 use crate::{Finding, Holder, Line, MemoryId, holders};
 
@@ -12,6 +13,9 @@ use crate::{Finding, Holder, Line, MemoryId, holders};
 const MANY_OBJECTS: u64 = 1000;
 /// The collector dirties every library's objects too, so up to this many times the dataset's are copied.
 const BESIDE_DATASET: Bytes = 3;
+/// With no growth to go by, the dataset's objects must be this part of what was copied, and that must be this much.
+const DATASET_SHARE: f64 = 0.75;
+const COPIED_AT_ONCE: Bytes = 48 * MIB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct WorkerCopy {
@@ -26,6 +30,17 @@ pub(super) fn find(cx: &Context, results: &mut Results) {
     results.findings.extend(examine(cx));
 }
 
+/// What a worker had copied by the end of its first batch, as when each sample reads from all over the dataset: its
+/// own pages, beyond what it had grown by since the fork.
+fn copied_at_once(cx: &Context) -> Option<Bytes> {
+    let (first, parent) = (cx.process.host.first()?, cx.parent()?);
+    let is_before_fork = |sample: &&HostSample| parent.started + sample.seconds <= cx.process.started;
+    let at_fork = parent.host.iter().rfind(is_before_fork).or(parent.host.first())?;
+    let grown =
+        first.anonymous.saturating_sub(at_fork.anonymous).max(first.tensors.saturating_sub(at_fork.tensors));
+    first.private_dirty?.checked_sub(grown).filter(|&bytes| bytes >= COPIED_AT_ONCE)
+}
+
 fn examine(cx: &Context) -> Option<Finding> {
     let samples = Some(&cx.process.host).filter(|_| cx.process.worker && cx.process.forked)?;
     // Pages that become private without the worker growing are ones that it already had.
@@ -34,7 +49,11 @@ fn examine(cx: &Context) -> Option<Finding> {
         Some((sample.step, sample.private_dirty?.saturating_add(offset - sample.anonymous)))
     });
     let trend = trend::of_samples(copied)
-        .filter(|trend| trend.shape != Shape::Sawtooth && trend.bytes >= SLOW_HOST_GROWTH)?;
+        .filter(|trend| trend.shape != Shape::Sawtooth && trend.bytes >= SLOW_HOST_GROWTH);
+    let (bytes, least_objects) = match trend {
+        Some(trend) => (trend.bytes, trend.bytes / BESIDE_DATASET),
+        None => copied_at_once(cx).map(|bytes| (bytes, scale(bytes, DATASET_SHARE)))?,
+    };
 
     let census = cx.censuses.last().copied().or_else(|| cx.parent()?.censuses.last())?;
     let is_large = |holding: &&Holding| {
@@ -42,7 +61,7 @@ fn examine(cx: &Context) -> Option<Finding> {
     };
     let weight = |group: &Vec<&Holding>| total(group.iter().map(|holding| holding.object_bytes));
     let groups = holders::by_key(census).into_values().filter(|group| group.iter().any(is_large));
-    let group = groups.max_by_key(weight).filter(|group| weight(group) >= trend.bytes / BESIDE_DATASET)?;
+    let group = groups.max_by_key(weight).filter(|group| weight(group) >= least_objects)?;
     let main = *group.iter().max_by_key(|holding| holding.object_bytes)?;
 
     let (read, created) = (cx.program.read_at(&main.path), cx.program.created_at(&main.path));
@@ -52,12 +71,46 @@ fn examine(cx: &Context) -> Option<Finding> {
         blames_creation: created.is_some(),
     };
     Some(Finding {
-        bytes: Some(trend.bytes),
-        growth: Some(trend),
+        bytes: Some(bytes),
+        growth: trend,
         holder: Some(Holder::Path(main.path.clone())),
         contents: holders::contents(main),
         blame: created.or(read).map(|spot| cx.blame_spot(&spot)),
         certain: true,
         ..cx.finding(copy, MemoryId::Host)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::Recording;
+
+    #[test]
+    fn a_worker_of_one_batch_has_copied_what_it_owns_beyond_its_growth() {
+        let copied = |objects: Bytes, grown: Bytes| {
+            let mut recording = Recording::training(20);
+            recording.site(2, |_| 0);
+            recording.held_in("points", 5000).object_bytes = objects * MIB;
+            recording.process().host = vec![HostSample { anonymous: 400 * MIB, ..HostSample::default() }];
+            let mut run = recording.finished();
+            let sample = HostSample {
+                anonymous: (400 + grown) * MIB,
+                private_dirty: Some(80 * MIB),
+                ..HostSample::default()
+            };
+            let parent = run.processes[0].pid;
+            run.processes.push(whyoom_evidence::Process {
+                pid: parent + 1,
+                parent,
+                worker: true,
+                forked: true,
+                host: vec![sample],
+                ..Default::default()
+            });
+            let program = whyoom_blame::Program::of(&run);
+            examine(&Context::new(&run, &run.processes[1], &program)).and_then(|finding| finding.bytes)
+        };
+        assert_eq!([copied(70, 5), copied(70, 60), copied(20, 5)], [Some(75 * MIB), None, None]);
+    }
 }

@@ -63,6 +63,11 @@ pub fn is_in_adam(frame: &Frame) -> bool {
     frame.file.contains("optim/adam")
 }
 
+/// Pillow reads a file's pixels only when they are first needed.
+pub fn decodes_image(frame: &Frame) -> bool {
+    frame.file.contains("/PIL/") && frame.function.starts_with("load")
+}
+
 pub fn is_in_saving(frame: &Frame) -> bool {
     let saves = ["save", "save_file", "save_pretrained"].contains(&frame.function.as_str());
     saves

@@ -9,15 +9,20 @@ const READ: &str = "read here, in every worker";
 
 pub fn words(copy: &WorkerCopy, subject: &Subject) -> Words {
     let finding = subject.finding;
-    let (rate, so_far) =
-        (finding.bytes_per_step().unwrap_or(0), finding.growth.map_or(0, |trend| trend.bytes));
+    let summary = match finding.growth {
+        Some(trend) => format!(
+            "a DataLoader worker copies {} of its parent's memory per batch, only by reading it ({} so far)",
+            size(finding.bytes_per_step().unwrap_or(0)),
+            size(trend.bytes)
+        ),
+        None => format!(
+            "DataLoader workers copy {} of their parent's memory with their first batches, only by reading it",
+            size(finding.bytes.unwrap_or(0))
+        ),
+    };
     Words {
         title: "workers",
-        summary: format!(
-            "a DataLoader worker copies {} of its parent's memory per batch, only by reading it ({} so far)",
-            size(rate),
-            size(so_far)
-        ),
+        summary,
         details: vec![format!(
             "Reading an object changes its reference count, so each worker ends up with its own copy of all {}.",
             size(copy.whole)

@@ -1,7 +1,7 @@
 //! Where a value comes from and where it goes: through variables, tuples, attributes of `self`,
 //! parameters and results.
 
-use whyoom_knowledge::api::{PREPARE, SAME_OBJECT, WRAPPERS};
+use whyoom_knowledge::api::{COMMON_METHODS, PREPARE, SAME_OBJECT, WRAPPERS};
 
 use super::closure;
 use crate::syntax::{Kind, Node, Role};
@@ -251,7 +251,10 @@ impl<'a> Node<'a> {
                     && (classes.is_empty()
                         || classes.iter().any(|other| class.related_classes().contains(other)))
             };
-            let named = self.project.named(Kind::Attribute, self.name());
+            // `tensor.sum()` does not read a meter's `sum`.
+            let is_method =
+                |node: &Node| node.role() == Role::Callee && COMMON_METHODS.contains(&node.name());
+            let named = self.project.named(Kind::Attribute, self.name()).filter(|node| !is_method(node));
             found.extend(
                 named.filter(|node| node.resolved().is_none() && node.value().is_some_and(may_be_ours)),
             );

@@ -1,7 +1,7 @@
 //! The rules by which growth is not a leak. The first that applies decides.
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Holding, Memory, Phase, PhaseKind, Step};
+use whyoom_evidence::{Holding, Link, Memory, Phase, PhaseKind, Step};
 
 use super::Limit;
 use super::candidates::{Candidate, SiteGrowth};
@@ -114,10 +114,20 @@ impl Growth<'_> {
         self.cause == Cause::Graph && share(used, self.candidate.bytes()) >= enough
     }
 
-    /// Nobody means to collect history or garbage, so those are leaks even if they are released later.
+    /// Nobody means to collect history, garbage or the variables of calls that failed, so those are leaks even if
+    /// they pause, or are released later.
     fn is_never_wanted(&self) -> bool {
+        let is_in_traceback =
+            |main: &Holding| main.path.links.contains(&Link::Attribute("__traceback__".into()));
         let least = match self.cause {
             Cause::Graph => COLLECTING_STEPS,
+            Cause::Retained
+                if self.limit.is_none()
+                    && self.trend.shape == Shape::Levelled
+                    && self.candidate.holder.main().is_some_and(is_in_traceback) =>
+            {
+                COLLECTING_STEPS
+            }
             Cause::Cycle => MORE_THAN_LATEST,
             _ => return false,
         };

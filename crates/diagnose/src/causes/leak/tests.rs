@@ -295,3 +295,11 @@ fn a_second_stage_that_no_census_saw_fills_the_holder_of_the_first() {
     assert_eq!(found.iter().map(Finding::cause).collect::<Vec<_>>(), [Cause::Retained]);
     assert!(found[0].bytes > Some(140 * MIB), "{:?}", found[0].bytes);
 }
+
+#[test]
+fn failures_that_have_paused_are_no_buffer_that_is_full() {
+    let paused = || list(Recording::training(100), 40, |step| step.min(40));
+    assert_eq!(harmless(paused()), Some(Harmless::Levelled { until: 40 }));
+    let errors = changed(paused(), |it| it.path.links.push(Link::Attribute("__traceback__".into())));
+    assert_eq!(harmless(errors), None);
+}

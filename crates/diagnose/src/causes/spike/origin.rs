@@ -83,8 +83,12 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let is_rare = |frame: &&Frame| !usual_lines.contains(frame);
     let inside: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();
     let rare = inside.into_iter().rev().skip_while(|frame| !is_rare(frame)).take_while(is_rare);
-    let leaves_at =
-        outside_model.or(rare.last().filter(|_| first_odd.is_none() && spike.odd_tensor.is_none()));
+    let branch = rare.last().filter(|_| first_odd.is_none());
+    // A variable that each layer rebinds has another shape at another line, with no larger input.
+    if outside_model.is_none() && branch.is_some() {
+        spike.odd_tensor.take_if(|odd| odd.batches().is_none() && !odd.odd.model_input);
+    }
+    let leaves_at = outside_model.or(branch.filter(|_| spike.odd_tensor.is_none()));
     let enters_at = first_odd.or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
 
     spike.origin = if leaves_at.is_some() { Origin::OtherCode } else { Origin::LargeInput };
