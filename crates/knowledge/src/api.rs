@@ -108,8 +108,12 @@ pub const DEPEND_ON_MODE: Names =
 pub const BACKWARD: Names = &["backward", "manual_backward"];
 /// Names that show that code wants gradients, with or without such a call.
 pub const ABOUT_GRADIENTS: Names = &["requires_grad", "requires_grad_", "grad", "grad_fn"];
-/// Those that show that a model is trained, though the backward pass may be a library's.
-pub const ABOUT_TRAINING: Names = &["train", "fit", "optim", "optimizer", "training_step", "compute_loss"];
+/// Those that show that a model is trained or differentiated, though the backward pass may be a library's.
+#[rustfmt::skip]
+pub const ABOUT_TRAINING: Names = &[
+    "train", "fit", "optim", "optimizer", "training_step", "autograd", "jacobian", "hessian", "jacrev", "jacfwd", "vjp",
+    "jvp", "attribute",
+];
 /// Context managers and decorators that turn gradients off.
 pub const NO_GRADIENTS: Names = &["no_grad", "inference_mode"];
 /// torch's own decorators for a function.

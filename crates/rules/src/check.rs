@@ -1,7 +1,7 @@
 //! Runs the static rules on a file together with what it imports, and honours suppression comments.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use whyoom_source::{Node, Project, Unreadable, apply_edits};
 
@@ -30,6 +30,21 @@ pub struct Diagnostic {
     pub advice: String,
     /// Its edits are all in that file.
     pub fix: Option<Fix>,
+    /// Whether it takes gradients to be on, in a function whose callers are not in sight.
+    pub assumes_gradients: bool,
+}
+
+/// The lines of an imported function that the checked file runs only with gradients off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WithoutGradients {
+    pub file: String,
+    pub lines: RangeInclusive<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Checked {
+    pub diagnostics: Vec<Diagnostic>,
+    pub without_gradients: Vec<WithoutGradients>,
 }
 
 /// How to check.
@@ -44,10 +59,10 @@ pub struct Checker<'a> {
 
 impl Checker<'_> {
     /// The mistakes that running this file's code would make, in order.
-    pub fn check(&self, path: &str, text: &str) -> Result<Vec<Diagnostic>, Unreadable> {
+    pub fn check(&self, path: &str, text: &str) -> Result<Checked, Unreadable> {
         let mut project = Project::default();
         project.add(path, text, self.magics)?;
-        let alone = self.diagnostics(&project)?;
+        let alone = Checked { diagnostics: self.diagnostics(&project)?, ..Checked::default() };
         // Most files of a library have no loop over batches, and what they import cannot change that.
         let trains = || {
             !(project.step_loops().is_empty()
@@ -58,7 +73,7 @@ impl Checker<'_> {
         let caches_method = || {
             project.mentions("cache") && caches(&project).iter().any(|it| it.statement().is_bound_method())
         };
-        if alone.is_empty() && !trains() && !caches_method() {
+        if alone.diagnostics.is_empty() && !trains() && !caches_method() {
             return Ok(alone);
         }
         self.add_imports(&mut project);
@@ -66,7 +81,8 @@ impl Checker<'_> {
             return Ok(alone);
         };
         project.assume_ran(&checked.walk().filter(|node| node.is_statement()).collect::<Vec<_>>());
-        Ok(self.diagnostics(&project).unwrap_or(alone))
+        let checked = |diagnostics| Checked { diagnostics, without_gradients: without_gradients(&project) };
+        Ok(self.diagnostics(&project).map_or(alone, checked))
     }
 
     fn add_imports(&self, project: &mut Project) {
@@ -109,6 +125,8 @@ impl Checker<'_> {
                     label,
                     advice,
                     fix,
+                    assumes_gradients: matches!(rule, Rule::EvalWithGrad | Rule::GraphKept)
+                        && at.function().is_some_and(|def| def.callers().is_empty()),
                 });
             }
         }
@@ -129,6 +147,16 @@ impl Checker<'_> {
         (is_local && parses())
             .then(|| Fix { safe: fix.safe && at.file_index() == 0, edits: fix.edits.clone() })
     }
+}
+
+fn without_gradients(project: &Project) -> Vec<WithoutGradients> {
+    let evaluations =
+        project.calls(&["eval"]).into_iter().filter(|call| call.file_index() > 0).filter_map(Node::function);
+    let is_off =
+        |def: &Node| !def.callers().is_empty() && def.callers().into_iter().all(Node::gradients_are_off);
+    let place =
+        |def: Node| WithoutGradients { file: def.file().path.clone(), lines: def.line()..=def.last_line() };
+    evaluations.filter(is_off).map(place).collect()
 }
 
 fn is_suppressed(finding: &Finding<'_>, rule: Rule) -> bool {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use whyoom_source::{Edit, File, MAX_FILE_BYTES, Patch, Text, Undecodable, Unreadable, apply_edits};
 
+use crate::WithoutGradients;
 use crate::check::{Checker, Diagnostic};
 use crate::mistakes::Mistake;
 use crate::notebook::{Cell, Notebook};
@@ -46,6 +47,7 @@ pub struct Position {
 #[derive(Default)]
 pub struct Review {
     pub mistakes: Vec<Mistake>,
+    pub without_gradients: Vec<WithoutGradients>,
     /// The file, or the cells, that could not be analysed.
     pub failures: Vec<(Option<Position>, Unreadable)>,
 }
@@ -102,11 +104,23 @@ impl Document {
             let document = if found.file == self.path { self.clone() } else { open(&found.file)? };
             let fix = found.fix.filter(|fix| document.patch(&fix.edits).is_some());
             let fix = fix.map(|fix| crate::Fix { safe: fix.safe && self.is_read_whole(), ..fix });
-            let Diagnostic { rule, span, message, label, advice, .. } = found;
-            Some(Mistake { rule, at: document.position(span), message, label, advice, fix, document })
+            let Diagnostic { rule, span, message, label, advice, assumes_gradients, .. } = found;
+            Some(Mistake {
+                rule,
+                at: document.position(span),
+                message,
+                label,
+                advice,
+                fix,
+                assumes_gradients,
+                document,
+            })
         };
         match checker.check(&self.path, &self.program()) {
-            Ok(diagnostics) => review.mistakes = diagnostics.into_iter().filter_map(locate).collect(),
+            Ok(checked) => {
+                review.mistakes = checked.diagnostics.into_iter().filter_map(locate).collect();
+                review.without_gradients = checked.without_gradients;
+            }
             Err(error) => review.failures.push((error.offset().map(|at| self.position(at..at)), error)),
         }
         review

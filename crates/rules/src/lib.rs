@@ -10,7 +10,7 @@ mod notebook;
 pub mod rules;
 mod unit_tests;
 
-pub use check::{Checker, Diagnostic};
+pub use check::{Checked, Checker, Diagnostic, WithoutGradients};
 pub use document::{Document, DocumentError, Position, Review};
 pub use fix::Fix;
 pub use mistakes::{Mistake, patch_for, settle};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use whyoom_source::Patch;
 
-use crate::{Document, Fix, Position, Rule};
+use crate::{Document, Fix, Position, Rule, WithoutGradients};
 
 #[derive(Clone)]
 pub struct Mistake {
@@ -16,12 +16,20 @@ pub struct Mistake {
     pub label: &'static str,
     pub advice: String,
     pub fix: Option<Fix>,
+    pub(crate) assumes_gradients: bool,
 }
 
 impl Mistake {
     /// `None` if it has no fix.
     pub fn is_safe(&self) -> Option<bool> {
         self.fix.as_ref().map(|fix| fix.safe)
+    }
+
+    /// Whether another file, which calls its function, shows that gradients are off there after all.
+    pub fn is_refuted_by(&self, function: &WithoutGradients) -> bool {
+        self.assumes_gradients
+            && function.file == self.document.path
+            && function.lines.contains(&self.at.line)
     }
 }
 

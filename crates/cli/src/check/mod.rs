@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use anyhow::{Context, anyhow};
-use whyoom_rules::{Document, Mistake, Position, patch_for, settle};
+use whyoom_rules::{Document, Mistake, Position, WithoutGradients, patch_for, settle};
 
 use self::files::{Imports, Input};
 use self::formats::Format;
@@ -48,6 +48,7 @@ struct Failure {
 struct Outcome {
     name: String,
     mistakes: Vec<Mistake>,
+    without_gradients: Vec<WithoutGradients>,
     failures: Vec<Failure>,
     fixed: usize,
     /// What goes to standard output in place of a report: a diff, or fixed standard input.
@@ -132,8 +133,10 @@ fn examine_all(inputs: &[Input]) -> anyhow::Result<Vec<Outcome>> {
     let mut outcomes = in_parallel(inputs, |input| examine(input, &imports))?;
     let positions: HashMap<_, _> =
         inputs.iter().enumerate().map(|(at, input)| (input.location.as_str(), at)).collect();
-    let mistakes: Vec<_> =
+    let mut mistakes: Vec<_> =
         outcomes.iter_mut().flat_map(|outcome| std::mem::take(&mut outcome.mistakes)).collect();
+    let functions: Vec<_> = outcomes.iter().flat_map(|outcome| &outcome.without_gradients).collect();
+    mistakes.retain(|mistake| !functions.iter().any(|function| mistake.is_refuted_by(function)));
     for mistake in mistakes {
         let at = positions
             .get(mistake.document.path.as_str())
@@ -183,6 +186,7 @@ fn examine(input: &Input, imports: &Imports) -> anyhow::Result<Outcome> {
     Ok(Outcome {
         name: input.name.clone(),
         mistakes: review.mistakes,
+        without_gradients: review.without_gradients,
         failures: failures.collect(),
         ..Outcome::default()
     })

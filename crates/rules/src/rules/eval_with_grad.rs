@@ -228,8 +228,8 @@ fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> bool {
     };
     // A potential's forces are the gradient of its energy, which its model takes.
     let gives_forces = || {
-        pass.scope()
-            .walk()
+        let uses = pass.dependents(keeps_history).into_iter().filter(|it| it.scope() == pass.scope());
+        uses.flat_map(Node::walk)
             .any(|it| it.name().contains("forces") || it.is(Kind::Text) && it.name().ends_with("_grad"))
     };
     let is_other_framework =
@@ -266,10 +266,7 @@ fn decides_about_gradients(pass: Node<'_>) -> bool {
                 it.turns_gradients_off() && it.onwards().all(|it| it.is(Kind::With) || it.is(Kind::Return))
             })
     };
-    let wants_one = |node: Node| node.is(Kind::Keyword) && node.value().is_some_and(|it| it.text() == "True");
-    let takes_one = |code: &Node| {
-        code.calls(&["grad"]).into_iter().any(Node::is_backward) || code.find("requires_grad").any(wants_one)
-    };
+    let takes_one = |code: &Node| code.calls(&["grad"]).into_iter().any(Node::is_backward);
     pass.targets().iter().any(switches) || pass.reach().iter().any(takes_one)
 }
 

@@ -45,7 +45,7 @@ def train(model, loader, optimizer):
 };
 
 /// Words in the source of a loop over the micro-batches of one step.
-const PARTS_OF_STEP: &[&str] = &["accum", "micro", "batch_group"];
+const PARTS_OF_STEP: &[&str] = &["accum", "micro_", "microbatch", "batch_group"];
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found = module_state::find(project);
@@ -54,17 +54,15 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         if values.is_empty() || found.iter().any(|other| other.at == store.site) {
             continue;
         }
-        let emptied = store
-            .place
-            .removals()
-            .into_iter()
-            .any(|removal| loop_node.runs(removal) || removal.is_call(&["pop", "popleft"]));
+        let emptied = store.place.removals().into_iter().any(|removal| {
+            loop_node.runs(removal)
+                || removal.is_call(&["pop", "popleft"]) && removal.scope() != store.site.scope()
+        });
         let limited = store.place.removals().is_empty() && store.place.is_bounded();
         // A rollout is kept for the agent to learn from.
         let escapes = store.place.escapes() || loop_node.acts() && store.place.is_handed_on();
         let done_with = loop_node.trains() && loop_node.find("create_graph").next().is_none()
-            || !loop_node.evaluation_switches().is_empty()
-            || loop_node.only_evaluates();
+            || !loop_node.evaluation_switches().is_empty();
         if store.outlives_turn_of(loop_node)
             && !ends_with_step(&store, loop_node)
             && !emptied
@@ -74,7 +72,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             && !limited
             && !module_state::is_truncated(store.place.outermost())
             && !store.place.feeds_backward()
-            && (!escapes || done_with)
+            && (!escapes || done_with || loop_node.only_evaluates())
         {
             let is_private = || store.place.outermost().is(Kind::Name) && !store.place.is_handed_on();
             let mut is_safe = !escapes && (done_with || is_private());
@@ -129,7 +127,8 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
 fn keeps_nothing_more(store: &Store<'_>) -> bool {
     let Some(key) = store.target().and_then(|it| it.child(Role::Index)) else { return false };
     let is_of_dict = |bound: Node| {
-        let source = bound.assignment().filter(|it| it.is(Kind::For)).and_then(Node::value);
+        let source =
+            bound.assignment().filter(|it| it.is(Kind::For) && !it.is_step_loop()).and_then(Node::value);
         source.is_some_and(|it| it.is_call(&["items", "keys"]) || it.name() == "__dict__")
     };
     let mut variables = key.walk().filter(|it| it.is(Kind::Name)).flat_map(Node::reaching).peekable();
@@ -163,18 +162,18 @@ fn only_differentiates(loop_node: Node<'_>) -> bool {
 
 /// Whether this loop goes over the parts of one step, and what it stores ends with that step.
 fn ends_with_step<'a>(store: &Store<'a>, parts: Node<'a>) -> bool {
-    let source = parts.value().filter(|_| parts.is(Kind::For));
-    let is_named = source.is_some_and(|it| {
-        it.is_call(&["items"]) && !it.is_loader() || PARTS_OF_STEP.iter().any(|word| it.text().contains(word))
-    });
-    let is_over_batches = |outer: &Node| {
+    let Some(source) = parts.value().filter(|it| parts.is(Kind::For) && !it.is_loader() && parts.trains())
+    else {
+        return false;
+    };
+    let counted = source.positional(0).filter(|_| source.is_call(&["range", "enumerate"])).unwrap_or(source);
+    let is_named =
+        source.is_call(&["items"]) || PARTS_OF_STEP.iter().any(|word| counted.name().contains(word));
+    let is_over_batches = |outer: Node| {
         outer.is(Kind::For) && outer.value().is_some_and(|it| it.is_loader() && !it.is_call(&["items"]))
     };
     match parts.loops().next() {
-        Some(outer) => {
-            (is_named || is_over_batches(&outer) && !source.is_some_and(Node::is_loader))
-                && !store.outlives_turn_of(outer)
-        }
+        Some(outer) => (is_named || is_over_batches(outer)) && !store.outlives_turn_of(outer),
         None => is_named && parts.function().is_some_and(|def| !store.outlives_turn_of(def)),
     }
 }

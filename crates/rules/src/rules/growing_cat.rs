@@ -1,3 +1,4 @@
+use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Project, Role, Store};
 
 use super::{Finding, Page};
@@ -9,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "Each step copies everything collected so far into a new, larger block. The peak is twice the total, \
           the time is quadratic, and no freed block is large enough to be used again.",
     spared: "A tensor that the loop goes on to use, such as the tokens of a generation loop; one that is cut \
-             back to a fixed length; labels, and class indices from `argmax`; what is moved to the host first; and loops that are not over batches.",
+             back to a fixed length; labels, class indices from `argmax` and single columns; what is moved to the host first; and loops that are not over batches.",
     patch: "Where only the `argmax` of the last dimension is ever read, takes it before concatenating. Unsafe: \
             it assumes that the last dimension is not the one that grows.",
     bad: r#"
@@ -65,7 +66,19 @@ fn is_output(value: Node<'_>) -> bool {
         .into_iter()
         .take_while(|it| !runs_model(*it))
         .any(|it| it.is_call(&["cpu", "numpy"]));
-    !value.is_call(&["argmax", "argmin"]) && !is_on_host && value.dependencies().into_iter().any(runs_model)
+    let casts = std::iter::successors(Some(value), |it| {
+        it.receiver().filter(|_| it.is_call(&["float", "long", "detach"]))
+    });
+    let is_one_number = casts.last().is_some_and(|it| {
+        let column =
+            it.child(Role::Index).filter(|it| it.is(Kind::Tuple)).and_then(|it| it.children().nth(1));
+        it.is_call(api::GIVES_POSITION)
+            || column.is_some_and(|it| it.text().parse::<i64>().is_ok() && it.onwards().count() == 1)
+    });
+    let is_from_model = |pass: Node| {
+        runs_model(pass) && pass.dependents(|it| !["shape", "size"].contains(&it.name())).contains(&value)
+    };
+    !is_one_number && !is_on_host && value.dependencies().into_iter().any(is_from_model)
 }
 
 /// What this store concatenates onto its target's old value, directly or through a helper.

@@ -27,7 +27,9 @@ fn check(text: &str) -> Result<Vec<Diagnostic>, Unreadable> {
     let open = |path: &str| {
         others.iter().find(|(name, _)| path == format!("/{name}")).map(|(_, code)| code.to_string())
     };
-    Checker { rules: Rule::ALL, magics: false, open: &open }.check("/train.py", first)
+    Checker { rules: Rule::ALL, magics: false, open: &open }
+        .check("/train.py", first)
+        .map(|checked| checked.diagnostics)
 }
 
 /// Where the file of a diagnostic starts in such a text.

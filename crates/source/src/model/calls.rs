@@ -176,9 +176,10 @@ impl<'a> Node<'a> {
     /// An object that is named as a meter is of the program's meter class, if only one has this method.
     fn method_of_meter(self, name: &str) -> Option<Node<'a>> {
         let is_foreign = || {
-            self.identities()
-                .iter()
-                .any(|it| it.is(Kind::Call) && it.dotted().is_some_and(|it| it.contains('.')))
+            self.identities().iter().any(|it| {
+                it.is(Kind::Dict)
+                    || it.is(Kind::Call) && (it.is_blank() || it.dotted().is_some_and(|it| it.contains('.')))
+            })
         };
         if !api::is_meter(self.outermost().name()) || is_foreign() {
             return None;

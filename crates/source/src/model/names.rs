@@ -125,7 +125,7 @@ impl<'a> Node<'a> {
                 earlier.push(write);
                 let is_covered = |branch: Node<'a>| {
                     branch.is(Kind::If)
-                        && !branch.contains(self)
+                        && branch.child(Role::Else).is_some()
                         && branch.always_runs_before(self)
                         && branch.always_makes_one_of(&earlier)
                 };

@@ -83,7 +83,7 @@ impl<'a> Store<'a> {
             loop_node.runs(*bound)
                 && bound.given().is_some_and(|from| {
                     from.node.is_call(&["copy", "deepcopy", "clone"])
-                        || from.node.child(Role::Index).is_some_and(by_turn)
+                        || from.node.child(Role::Index).is_some_and(by_turn) && self.site.is(Kind::Assign)
                 })
         };
         let bindings = object.filter(|it| it.is(Kind::Name)).map(Node::reaching).unwrap_or_default();

@@ -3,7 +3,7 @@
 
 use whyoom_knowledge::api;
 
-use crate::model::{Origin, Part, closure};
+use crate::model::{Origin, Part, Step, closure};
 use crate::syntax::{Kind, Node, Project, Role};
 
 /// Functions and methods that reduce or convert one tensor, or add up the tensors of one container.
@@ -14,7 +14,7 @@ const WEIGHT_WORDS: &[&str] = &["weight", "coef", "lambda", "scale", "factor", "
 #[rustfmt::skip]
 const BOOKKEEPING_WORDS: &[&str] = &[
     "target", "label", "mask", "len", "length", "size", "n", "num", "count", "correct", "idx", "index", "indice", "id",
-    "logging",
+    "logging", "acc", "accuracy",
 ];
 
 impl Project {
@@ -42,13 +42,18 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Whether this variable takes one of a call's several results, and is named as a count or the like.
+    /// Whether this is one of a call's several results, or an entry of a record, and is named as a count or the like.
     pub(super) fn is_bookkeeping(self) -> bool {
-        self.is_written()
+        let is_unpacked = self.is_written()
             && self.parent().is_some_and(|it| it.is(Kind::Tuple))
-            && self.given().is_some_and(|from| from.node.is(Kind::Call))
-            && !self.name().contains("loss")
-            && self.name().split('_').any(|word| BOOKKEEPING_WORDS.contains(&word.trim_end_matches('s')))
+            && self.given().is_some_and(|from| from.node.is(Kind::Call) && from.parts != [Part::Position(0)]);
+        let name = match self.last_step() {
+            Some((_, Step::Key(key))) if !self.is_written() => key,
+            _ if is_unpacked => self.name(),
+            _ => return false,
+        };
+        !["loss", "pred", "logit"].iter().any(|word| name.contains(word))
+            && name.split('_').any(|word| BOOKKEEPING_WORDS.contains(&word.trim_end_matches('s')))
     }
 
     /// Whether this variable is given a result of a model that is not in sight, and a loss is differentiated through it.
@@ -64,10 +69,18 @@ impl<'a> Node<'a> {
             node.parent().is_some_and(|it| it.is(Kind::Operation) && it.operator() == "/")
                 && node.onwards().count() == 1
         };
+        // What is taken from a record says nothing of its other entries.
+        let is_record = |node: Node<'a>| {
+            let part = node.under(Kind::Subscript, Role::Value).or(node.under(Kind::Attribute, Role::Value));
+            node.is(Kind::Name)
+                && node.name() == self.name()
+                && part.is_some_and(|it| it.role() != Role::Callee)
+        };
         // Later arguments are as often targets, lengths and masks.
         let passes = |node: Node<'a>| {
             (!node.ends_history() || node.name() == "backward")
                 && !is_divisor(node)
+                && !is_record(node)
                 && node.passed_to().is_none_or(|call| call.argument(0, "loss") == Some(node))
         };
         let name = self.name().to_lowercase();

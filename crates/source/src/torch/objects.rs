@@ -107,8 +107,8 @@ impl<'a> Node<'a> {
                         .any(|it| it.method_call().is_some_and(|call| call.is_call(&["eval"])))
         };
         let has = |name: &&str| self.project.modules().any(|module| module.find(name).next().is_some());
-        self.identities().into_iter().any(is_switched)
-            && ![api::BACKWARD, api::ABOUT_GRADIENTS, api::ABOUT_TRAINING].concat().iter().any(has)
+        ![api::BACKWARD, api::ABOUT_GRADIENTS, api::ABOUT_TRAINING].concat().iter().any(has)
+            && self.identities().into_iter().any(is_switched)
     }
 
     /// Whether iterating over this expression draws batches from a `DataLoader`.

@@ -129,10 +129,13 @@ impl<'a> Node<'a> {
     pub fn only_evaluates(self) -> bool {
         self.cached_flag("only evaluates", || {
             let mut passes = self.walk().filter(|it| it.is_forward_pass()).filter_map(Node::callee);
+            // Another file may train on a loss that is computed through a fixed model.
+            let names_loss = |it: Node| it.name().to_lowercase().contains("loss");
             self.uses_torch()
                 && !self.is(Kind::Def)
                 && !self.is_short_loop()
                 && passes.any(|model| !self.contains_making_of(model) && model.is_only_evaluated())
+                && !self.function().is_some_and(|def| def.walk().chain(def.class()).any(names_loss))
         })
     }
 

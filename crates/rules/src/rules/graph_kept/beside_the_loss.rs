@@ -47,5 +47,7 @@ fn is_only_reported(store: &Store<'_>) -> bool {
         && !store.place.removals().into_iter().any(|removal| store.site.scope().runs(removal))
         && !(store.place.removals().is_empty() && store.place.is_bounded())
         && !module_state::is_truncated(statistics)
+        && !store.site.conditions().any(|test| test.text().contains("not self.training"))
         && !statistics.feeds_backward()
+        && !statistics.escapes()
 }

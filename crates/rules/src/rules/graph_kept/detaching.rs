@@ -38,14 +38,20 @@ pub(super) fn cut_whole(value: Node<'_>) -> Option<Vec<Edit>> {
         .then(|| cut_entries(value))
 }
 
-/// Detaches a value; or, in it, what was taken from a dict that may have plain numbers too.
+/// Detaches a value; or, in it, what may be a plain number: an entry of a dict, or a variable that is sometimes unwrapped.
 fn cut_entries(value: Node<'_>) -> Vec<Edit> {
     let is_taken = |it: &Node| {
         it.is_written()
             && it.assignment().and_then(Node::value).is_some_and(|from| from.is_call(&["items", "values"]))
     };
     let mut entries = operands(value);
-    entries.retain(|it| it.is(Kind::Name) && !it.is_tensor() && it.identities().iter().any(is_taken));
+    let has_default = |it: &Node| it.is_call(&["get"]) && it.positional(1).is_some() && it.carries_graph();
+    entries.retain(|it| {
+        has_default(it)
+            || it.is(Kind::Name)
+                && !it.is_tensor()
+                && it.identities().iter().any(|it| is_taken(it) || it.is_call(&["item"]))
+    });
     if entries.is_empty() {
         vec![detached(value)]
     } else {

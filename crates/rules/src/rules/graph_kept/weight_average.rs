@@ -22,6 +22,22 @@ fn averaged(over_weights: Node<'_>) -> Option<Finding<'_>> {
             && !store.site.gradients_are_off()
             && store.outlives_turn_of(over_weights.scope())
             && !store.place.feeds_backward()
+            && !store.place.is_handed_on()
+            && !store
+                .place
+                .outermost()
+                .reads()
+                .iter()
+                .any(|it| it.passed_to().is_some_and(|call| call.name() == "functional_call"))
+            && !store.site.conditions().any(|test| test.text().starts_with("not "))
+            && !store
+                .site
+                .statement()
+                .rest_of_block()
+                .skip(1)
+                .flat_map(Node::walk)
+                .any(|it| it.is_call(&["detach", "detach_"]))
+            && !over_weights.value().and_then(Node::receiver).is_some_and(Node::may_be_frozen)
     };
     over_weights.walk().flat_map(Node::stores).filter(is_lasting).find_map(|store| {
         let mut terms = operands(store.value).into_iter();
