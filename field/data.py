@@ -294,5 +294,57 @@ def point_clouds() -> None:
     np.save(f"{root}/background.npy", RANDOM.uniform(-3, 3, (400_000, 3)))
 
 
+def permuted_digits() -> None:
+    import torch
+
+    # Five tasks of 3,072 pictures make 5 × 24 batches of 128.
+    splits = []
+    for count in (3072, 256):
+        pictures = torch.from_numpy(RANDOM.random((count, 784), dtype=np.float32))
+        labels = torch.from_numpy(RANDOM.integers(10, size=count))
+        orders = (np.random.default_rng(task).permutation(784) for task in range(5))
+        splits.append([["random permutation", pictures[:, order], labels] for order in orders])
+    torch.save(splits, place("data/mnist_permutations.pt"))
+
+
+def snapshots() -> None:
+    import torch
+    from model import Glow
+    from PIL import Image
+
+    # 640 pictures make 40 batches of 16.
+    for number in range(640):
+        pixels = RANDOM.integers(256, size=(8, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((64, 64)).save(place(f"pictures/all/{number}.png"))
+    torch.manual_seed(0)
+    np.random.seed(0)
+    torch.save(Glow(3, 16, 4).state_dict(), place("checkpoint/celeba.pt"))
+    Path("sample").mkdir()
+
+
+def tagged_sentences() -> None:
+    import torch
+
+    # 320, 64 and 64 sentences make 20, 4 and 4 batches of 16. Nine kinds of entity make 37 tags.
+    for split, count in [("train", 320), ("dev", 64), ("test", 64)]:
+        lines = []
+        for length in RANDOM.integers(15, 31, size=count):
+            tags: list[str] = []
+            while len(tags) < length:
+                kind = "ABCDEFGHI"[RANDOM.integers(9)]
+                span = ["", "", "S", "BE", "BME"][RANDOM.integers(5)]
+                tags += [f"{part}-{kind}" for part in span] or ["O"]
+            lines += [f"{words(1, 5000)} {tag}\n" for tag in tags] + ["\n"]
+        place(f"entities/{split}.bmes").write_text("".join(lines))
+    config: dict[str, object] = {f"{name}_dir": f"entities/{name}.bmes" for name in ("train", "dev", "test")}
+    config |= {"model_dir": "entities/lstmcrf", "status": "train", "number_normalized": False, "seg": True}
+    config |= {"use_crf": True, "use_char": True, "word_seq_feature": "LSTM", "char_seq_feature": "CNN"}
+    config |= {"optimizer": "SGD", "iteration": 4, "batch_size": 16, "ave_batch_loss": True}
+    config |= {"word_emb_dim": 100, "hidden_dim": 200}
+    Path("short.config").write_text("".join(f"{key}={value}\n" for key, value in config.items()))
+    torch.manual_seed(0)
+    torch.save(torch.randn(300_000, 100) / 10, "entities/hashed_ngrams.pt")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

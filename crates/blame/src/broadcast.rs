@@ -34,7 +34,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
         let is_similarity = operation.is_call(&["cosine_similarity"]);
         let whole = match is_similarity {
             true => operation.argument(2, "dim").filter(is_last).map(|_| Rowwise::of(operation))?,
-            false => Rowwise::reduced(operation).or_else(|| Rowwise::totalled(operation))?,
+            false => Rowwise::reduced_fully(operation).or_else(|| Rowwise::totalled(operation))?,
         };
         // A backward pass would keep every chunk's intermediate results.
         let has_no_graph = stack.iter().any(|line| line.gradients_are_off())

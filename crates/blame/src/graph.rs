@@ -117,12 +117,30 @@ fn carries(found: &Match<'_, '_>) -> bool {
     let is_part = store.site.all(Role::Target).any(|part| part.value() == Some(store.place));
     !value.ends_history()
         && !is_start
+        && !ends_with_call(store, holder)
         && (store.how != How::Set
             || many
             || is_part
             || store.site.is(Kind::Call)
             || store.site.is(Kind::AugAssign)
             || is_fed_back(store))
+}
+
+/// Whether this adds up a variable that each call starts afresh, for its caller or for one step's loss.
+fn ends_with_call(store: &Store<'_>, holder: &Holder<'_>) -> bool {
+    let (variable, scope) = (store.place, store.site.scope());
+    let starts_afresh = |bound: &Node| {
+        bound.loops().next().is_none() && bound.given().is_some_and(|from| from.node.is_blank())
+    };
+    let is_elsewhere = holder.objects.iter().flat_map(|it| &it.bindings).all(|it| it.scope() != scope);
+    let is_for_this_step = || !store.site.loops().any(Node::is_step_loop) && variable.feeds_backward();
+    store.how == How::Set
+        && variable.is(Kind::Name)
+        && scope.is(Kind::Def)
+        && variable.owner() == scope
+        && (is_elsewhere || is_for_this_step())
+        && holder.objects.iter().all(|it| it.via != Reference::Item)
+        && variable.bindings().iter().any(starts_afresh)
 }
 
 fn is_fed_back(store: &Store<'_>) -> bool {

@@ -36,6 +36,24 @@ impl<'a> Rowwise<'a> {
         Self::until(start, reduction)
     }
 
+    /// Likewise, and on through further reductions that name a dimension after the first.
+    pub fn reduced_fully(start: Node<'a>) -> Option<Self> {
+        let mut whole = Self::reduced(start)?;
+        // The last dimension may by now be the only one.
+        let counts_from_end = |next: &Self| {
+            next.pieces
+                .iter()
+                .any(|(first, piece)| piece.walk().any(|it| it.text() == "-1" && !first.contains(it)))
+        };
+        while whole.ending == Ending::Rows
+            && let Some(mut next) = Self::reduced(whole.end()).filter(|next| !counts_from_end(next))
+        {
+            next.pieces[0].0 = whole.pieces.pop()?.0;
+            whole = Rowwise { pieces: [whole.pieces, next.pieces].concat(), ending: next.ending };
+        }
+        Some(whole)
+    }
+
     /// Likewise to a sum, mean or extreme of everything. A sum may then differ in its last digit.
     pub fn totalled(start: Node<'a>) -> Option<Self> {
         let is_total = |(call, _): &(Node<'a>, _)| {

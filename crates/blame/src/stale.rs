@@ -108,7 +108,8 @@ fn in_table_of_files<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
     let last = seen.allocating.first()?.iter().rfind(is_ours).filter(|line| line.scope() != load.scope());
     let is_in_reach = table.is(Kind::Name) && table.owner().is(Kind::Module);
     let edit = last
-        .filter(|it| is_in_reach && it.loops().next().is_none())
+        .map(|it| it.loops().last().unwrap_or(*it))
+        .filter(|it| is_in_reach && !it.trains())
         .and_then(|it| it.finished_with(&format!("{}.clear()", table.text())));
     Some(Culprit::new(load.statement(), Advice::ClearLoadedFiles { table: table.excerpt() }, edit))
 }

@@ -54,6 +54,14 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
             "return torch.cat([rows.mm(b.t()).argsort(1, descending=True)[:, 1:6].clone() for rows in a.chunk(16)])",
         ),
         (
+            "d = (a[:, None] - b).pow(2).sum(2)\nreturn torch.exp(-d / 0.5).mean(1)",
+            "return torch.cat([torch.exp(-(rows - b).pow(2).sum(2) / 0.5).mean(1) for rows in a[:, None].chunk(16)])",
+        ),
+        (
+            "d = torch.cdist(a, b).sum(1).mean(-1)",
+            "d = torch.cat([torch.cdist(rows, b).sum(1) for rows in a.chunk(16)]).mean(-1)",
+        ),
+        (
             "d = a.mm(b.t()).max(1).values",
             "d = torch.cat([rows.mm(b.t()).max(1).values for rows in a.chunk(16)])",
         ),

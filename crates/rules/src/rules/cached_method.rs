@@ -46,7 +46,12 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let bounded = cache.is(Kind::Call) && cache.argument(0, "maxsize").is_some_and(is_small);
         let has_model = |class: Node| {
             let mut attributes = class.walk().filter(|it| it.is_written() && it.is_own_attribute());
-            class.is_module_class() || class.is_dataset_class() || attributes.any(Node::is_model)
+            // A dataset often caches its files on purpose.
+            let is_unlimited =
+                cache.name() == "cache" || cache.argument(0, "maxsize").is_some_and(|it| it.text() == "None");
+            class.is_module_class()
+                || is_unlimited && class.is_dataset_class()
+                || attributes.any(Node::is_model)
         };
         let keeps_model = || {
             method.is_bound_method() && !method.is_decorated(&["classmethod"]) && has_model(method.scope())

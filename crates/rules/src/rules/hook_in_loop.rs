@@ -33,12 +33,17 @@ def features(model, loader):
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut calls = project.calls(HOOK_REGISTRARS);
-    calls.retain(|call| call.name() != "register_hook" && piles_up(*call));
+    calls.retain(|call| call.name() != "register_hook" && is_never_removed(*call));
     calls.into_iter().map(finding).collect()
 }
 
-/// Whether every step registers this hook on the same object, and drops its handle.
+/// Whether a step's own code registers this hook each time. A constructor's hook fills its object, which may be mended instead.
 pub fn piles_up(call: Node<'_>) -> bool {
+    !is_in_constructor(call) && is_never_removed(call)
+}
+
+/// Whether every step registers this hook on the same object, and drops its handle.
+fn is_never_removed(call: Node<'_>) -> bool {
     let statement = call.statement();
     let handle = statement.child(Role::Target).filter(|_| statement.value() == Some(call));
     let dropped = call.parent().is_some_and(|parent| parent.is(Kind::Effect))

@@ -95,7 +95,10 @@ fn fix(call: Node<'_>) -> Option<Fix> {
     steps.retain(|call| call.name() == "step");
     // A schedule counts these calls, and between rare ones it records as much as ever.
     let is_rare = |step: &Node| {
-        let is_skipped = |it: &Node| it.conditions().any(|test| test.text().contains('%'));
+        let is_skipped = |it: &Node| {
+            let is_nearest = |test: Node| it.loops().next().is_none_or(|each| each.contains(test));
+            it.conditions().any(|test| test.text().contains('%') && is_nearest(test))
+        };
         step.call_chain().iter().any(is_skipped)
     };
     if steps.iter().any(is_rare) {

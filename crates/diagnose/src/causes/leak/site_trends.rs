@@ -12,10 +12,12 @@ use crate::trend::{self, Shape, Trend};
 const EARLY_SHARE: f64 = 0.75;
 /// A line's stacks keep their own trends if those show this part of what they do together.
 const KNOWN_SHARE: f64 = 2.0 / 3.0;
+/// With fewer rises than this, one long pause says little.
+const FEW_ROUNDS: u64 = 12;
 
 /// The sites that have a trend, in their own order.
 pub fn site_trends<'a>(cx: &Context, memory: &'a Memory) -> Vec<(&'a Site, Trend)> {
-    let mut trends: Vec<_> = memory.sites.iter().map(|site| until(&site.live, end_of(cx, site))).collect();
+    let mut trends: Vec<_> = memory.sites.iter().map(|site| own_trend(cx, site)).collect();
     let mut by_line: HashMap<(&Frame, bool), Vec<usize>> = HashMap::new();
     for (index, site) in memory.sites.iter().enumerate() {
         let has_teeth = trends[index].is_some_and(|trend| trend.shape == Shape::Sawtooth);
@@ -38,6 +40,21 @@ pub fn site_trends<'a>(cx: &Context, memory: &'a Memory) -> Vec<(&'a Site, Trend
         }
     }
     memory.sites.iter().zip(trends).filter_map(|(site, trend)| Some((site, trend?))).collect()
+}
+
+fn own_trend(cx: &Context, site: &Site) -> Option<Trend> {
+    let end = end_of(cx, site);
+    let trend = until(&site.live, end)?;
+    // A line that runs only now and then has not stopped if it ran again at the very end, and has freed nothing.
+    let round = site.total / site.active_steps.max(1);
+    let goes_on = site.active_steps < FEW_ROUNDS
+        && site.last_step >= end
+        && site.total.saturating_sub(site.live.last()) <= round;
+    Some(if trend.shape == Shape::Levelled && goes_on {
+        Trend { shape: Shape::Growing, ..trend }
+    } else {
+        trend
+    })
 }
 
 /// The last step of a site's loop that has ended.

@@ -303,3 +303,15 @@ fn failures_that_have_paused_are_no_buffer_that_is_full() {
     let errors = changed(paused(), |it| it.path.links.push(Link::Attribute("__traceback__".into())));
     assert_eq!(harmless(errors), None);
 }
+
+#[test]
+fn rare_growth_has_not_stopped_if_its_line_runs_again_at_the_end() {
+    let with = |last_step: Step, total: u64| {
+        let mut recording = list(Recording::training(100), 40, |step| step.min(40) / 10 * 20);
+        let site = &mut recording.memory().sites[0];
+        (site.active_steps, site.last_step, site.total) = (5, last_step, total * MIB);
+        harmless(recording)
+    };
+    let levelled = Some(Harmless::Levelled { until: 40 });
+    assert_eq!([with(100, 100), with(40, 80), with(100, 300)], [None, levelled, levelled]);
+}

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use whyoom_blame::{Answer, Symptom};
-use whyoom_evidence::{Census, Frame, Memory, Occasion, Site, StackId, Variable};
+use whyoom_evidence::{Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
 use whyoom_knowledge::{Activity, ownership};
 
 use super::{OddTensor, Origin, Spike};
@@ -20,6 +20,8 @@ const USUAL_EVERY: u64 = 3;
 const ODD_SIZE: f64 = 2.5;
 /// Without gradients a peak would be gone, if history is this part of all that was held during it.
 const HISTORY_SHARE: f64 = 2.0 / 3.0;
+/// Without a history, two or three layers' results are alive at a time, and so one is at least this part.
+const ONE_LAYER_SHARE: f64 = 0.25;
 
 pub fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {
     let elements =
@@ -103,34 +105,59 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         .map(|answer| Answer { patch: answer.patch.filter(|_| usual_batch.is_none()), ..answer });
     spike.builds_history = without_grad.is_some();
     let in_chunks = || symptom_on(cx, Symptom::Peak(variables), stack, leaves_at.as_slice());
+    let is_spread = is_spread_over_layers(cx, memory, &spike);
     let without_history = || {
         let own: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();
         let rare =
             own.iter().rposition(is_rare).filter(|_| leaves_at.is_some() && usual_batch.is_none())? + 1;
-        let all = &census?.holdings;
+        let all = census.map_or(&[][..], |census| &census.holdings);
         let history = total(all.iter().filter(|it| holders::is_history(it)).map(holders::block_bytes));
         let is_history = share(history, total(all.iter().map(holders::block_bytes))) >= HISTORY_SHARE;
         // A library between the two may take gradients itself, as for a saliency map.
         let inwards = cx.frames(stack).into_iter().rev().skip_while(|frame| frame != own[rare - 1]);
         let mut to_model = inwards.take_while(|frame| Activity::of(frame) != Some(Activity::Forward));
         let is_direct = to_model.all(|frame| frame.user || ownership::is_torch(&frame.file));
-        (is_history && is_direct).then(|| symptom_on(cx, Symptom::History { rare }, stack, &own))?
+        ((is_history || is_spread) && is_direct)
+            .then(|| symptom_on(cx, Symptom::History { rare }, stack, &own))?
+    };
+    let mut blame = leaves_at.or(enters_at).map(|frame| cx.blame_frame(frame));
+    // No one layer's line is then the one to change.
+    let blame_call = |answer: &Answer| {
+        if let Some(blame) = blame.as_mut().filter(|_| is_spread) {
+            blame.line = cx.line_at(&answer.blame);
+        }
     };
     let (advice, patch) = in_batches
         .or(without_grad)
         .or_else(in_chunks)
-        .or_else(without_history)
+        .or_else(|| without_history().inspect(blame_call))
         .map(|answer| (answer.advice, answer.patch))
         .unzip();
     Finding {
         bytes: Some(spike.peak.saturating_sub(spike.usual_peak)),
         allocated_at: cx.line_of(stack),
-        blame: leaves_at.or(enters_at).map(|frame| cx.blame_frame(frame)),
+        blame,
         advice,
         patch: patch.flatten(),
         certain: true,
         ..cx.finding(spike, memory.device)
     }
+}
+
+/// Whether the peak is many layers' results, alive at once as only a history keeps them.
+fn is_spread_over_layers(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
+    let shares = memory.summit.iter().filter(|it| it.step == spike.when.step).flat_map(|it| &it.shares);
+    let layers: Vec<&Share> = shares.filter(|it| cx.is_doing(it.stack, Activity::Forward)).collect();
+    let made = |layer: &Share| layer.bytes.saturating_sub(layer.carried);
+    let whole = total(layers.iter().map(|layer| made(layer)));
+    // Layers that are alike have one stack.
+    let block = |layer: &Share| {
+        cx.site(memory.device, layer.stack).map_or(made(layer), |site| site.largest.min(made(layer)))
+    };
+    share(whole, spike.peak.saturating_sub(spike.usual_peak)) >= HISTORY_SHARE
+        && layers.iter().all(|layer| {
+            share(block(layer), whole) < ONE_LAYER_SHARE && share(made(layer), whole) < HISTORY_SHARE
+        })
 }
 
 /// What the source says of a symptom of `stack`, if it finds that on one of the lines `among`.

@@ -132,3 +132,25 @@ fn an_evaluation_that_stays_high_is_a_spike_if_it_builds_a_graph() {
         []
     );
 }
+
+#[test]
+fn a_peak_of_many_layers_at_once_is_a_history_and_is_blamed_on_their_call() {
+    let source = "import torch\ndef sample(z):\n    z = first(z)\n    print(z.detach())\n\nsample(noise)\n";
+    let with = |layers: u64| {
+        let mut recording = rising_in("torch/nn/modules/module.py", "_call_impl").with_source(source);
+        let call = recording.stack(6);
+        let inner = recording.call(call, crate::fixtures::FILE, "sample");
+        let frame = recording.process().stacks.frames.last_mut().unwrap();
+        (frame.user, frame.line) = (true, 3);
+        let layer = |_| {
+            let stack = recording.call(inner, "torch/nn/modules/module.py", "_call_impl");
+            Share { stack, bytes: 199 * MIB / layers, carried: 0 }
+        };
+        let shares: Vec<_> = (0..layers).map(layer).collect();
+        let summit = recording.memory().summit.as_mut().unwrap();
+        (summit.stack, summit.shares) = (shares[0].stack, shares);
+        let found = recording.diagnosis().findings.remove(0);
+        (found.blamed_at().unwrap().line, found.patch.is_some())
+    };
+    assert_eq!([with(8), with(2)], [(6, true), (3, false)]);
+}
