@@ -115,6 +115,13 @@ def test_an_evaluation_is_spared_where_another_file_calls_it_without_gradients(s
     assert files(check(shop)[1]) == ["scores.py"]
 
 
+def test_a_line_is_not_added_at_the_end_of_a_block_that_another_patch_indents(shop):
+    start = "import torch, matplotlib.pyplot as plt\nmodel = torch.nn.Linear(2, 2)\nmodel.eval()\n"
+    shop.write("show.py", start + "for x in loader:\n    print(model(x))\n    plt.figure().savefig('x')\n")
+    found = [(entry["rule"], entry["safe"]) for entry in check(shop)[1]["diagnostics"]]
+    assert found == [("eval-with-grad", True), ("figure-not-closed", None)]
+
+
 TRAINING = """\
 import torch
 

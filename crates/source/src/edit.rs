@@ -141,6 +141,9 @@ impl Node<'_> {
         edits.extend(
             lines.filter(|line| !line.is_empty()).map(|line| self.edit(line.start..line.start, unit.clone())),
         );
+        // This changes nothing, but shows that a line which another patch adds at the block's end would be left outside.
+        let end = self.file().line_around(self.span().end).end;
+        edits.push(self.edit(end..end, String::new()));
         Some(edits)
     }
 
