@@ -346,5 +346,82 @@ def tagged_sentences() -> None:
     torch.save(torch.randn(300_000, 100) / 10, "entities/hashed_ngrams.pt")
 
 
+def street_scenes() -> None:
+    from PIL import Image
+
+    for split, count in [("train", 40), ("val", 2)]:
+        for number in range(count):
+            colours = RANDOM.integers(256, size=(8, 16, 3), dtype=np.uint8)
+            labels = RANDOM.integers(34, size=(8, 16), dtype=np.uint8)
+            for kind, ending, pixels in [("leftImg8bit", "", colours), ("gtFine", "_labelIds", labels)]:
+                picture = Image.fromarray(pixels).resize((512, 256), Image.Resampling.NEAREST)
+                picture.save(place(f"datasets/citys/{kind}/{split}/town/{number}_{kind}{ending}.png"))
+
+
+def purchases() -> None:
+    # All but the last two purchases of each shopper are training examples.
+    for name, count in [("Beauty", 24), ("Beauty_sample", 99)]:
+        items = RANDOM.integers(1, 20_000, size=(64, count))
+        items[0, 0] = 19_999
+        np.savetxt(place(f"data/{name}.txt"), np.column_stack([np.arange(1, 65), items]), fmt="%d")
+
+
+def electricity() -> None:
+    import torch
+
+    for split, count in [("train", 3840), ("test", 256)]:
+        windows = RANDOM.uniform(0.5, 1.5, size=(count, 36, 6)).astype(np.float32)
+        windows[:, :, -1] = RANDOM.integers(370, size=(count, 1))
+        np.save(place(f"data/elect/{split}_data_elect.npy"), windows)
+        np.save(f"data/elect/{split}_label_elect.npy", RANDOM.uniform(0.5, 1.5, size=(count, 36)))
+        np.save(f"data/elect/{split}_v_elect.npy", np.tile([1.0, 0.0], (count, 1)))
+    np.save("data/elect/train_start_elect.npy", RANDOM.integers(8760 - 36, size=3840))
+    np.save("data/elect/temperature.npy", RANDOM.normal(size=(8760, 370)).astype(np.float32))
+    params = json.loads(Path("experiments/base_model/params.json").read_text())
+    params |= {"num_epochs": 1, "train_window": 36, "test_window": 36, "predict_batch": 128}
+    params |= {"predict_start": 24, "test_predict_start": 24, "predict_steps": 12}
+    place("experiments/short/params.json").write_text(json.dumps(params))
+    torch.manual_seed(0)
+    weights = {f"lstm.{name}": value for name, value in torch.nn.LSTM(25, 40, 3).state_dict().items()}
+    weights["embedding.weight"] = torch.full((450_000, 20), 0.01)
+    moments = {name: [value.clone(), value.clone()] for name, value in weights.items()}
+    torch.save({"state_dict": weights, "optim_dict": moments}, place("experiments/households/best.pth.tar"))
+
+
+def exercises() -> None:
+    # Each of 320 pupils gives exactly one sequence.
+    pupils = np.repeat(np.arange(320), RANDOM.integers(60, 101, size=320))
+    rows = (
+        f"{order},{pupil},skill{RANDOM.integers(110)},{RANDOM.integers(2)}\n"
+        for order, pupil in enumerate(pupils)
+    )
+    header = "order_id,user_id,skill_name,correct\n"
+    place("datasets/ASSIST2009/skill_builder_data.csv").write_text(header + "".join(rows))
+    config = json.loads(Path("config.json").read_text())
+    config["train_config"] |= {"batch_size": 16, "num_epochs": 5}
+    config["dkvmn"]["size_m"] = 12
+    Path("config.json").write_text(json.dumps(config))
+
+
+def opinions() -> None:
+    import torch
+
+    for name, count in [("train", 320), ("test", 32)]:
+        lengths = RANDOM.integers(8, 21, size=(count, 2))
+        if name == "train":
+            lengths[0] = 49
+        rows = (
+            f"{words(left, 1000)} $T$ {words(right, 1000)}\n{words(2, 1000)}\n{RANDOM.integers(-1, 2)}\n"
+            for left, right in lengths
+        )
+        path = place(f"datasets/semeval14/laptop_{name}.raw")
+        path.write_text("".join(rows))
+        graphs = {3 * row: np.eye(size + 2, dtype=np.float32) for row, size in enumerate(lengths.sum(1))}
+        for ending in ("graph", "tree"):
+            Path(f"{path}.{ending}").write_bytes(pickle.dumps(graphs))
+    Path("300_lap14_embedding_matrix.pkl").write_bytes(pickle.dumps(RANDOM.normal(size=(1002, 300)) / 3))
+    torch.save(torch.full((100_000, 300), 0.01), "sentiment_vectors.pt")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
