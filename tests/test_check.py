@@ -106,7 +106,10 @@ def test_a_mistake_is_reported_in_the_file_that_has_it(shop):
 
 
 def test_an_evaluation_is_spared_where_another_file_calls_it_without_gradients(shop):
-    shop.write("scores.py", "def score(model, loader):\n    model.eval()\n    for x in loader:\n        print(model(x).max())\n")
+    shop.write(
+        "scores.py",
+        "def score(model, loader):\n    model.eval()\n    for x in loader:\n        print(model(x).max())\n",
+    )
     assert files(check(shop)[1]) == ["scores.py"]
     loop = "import torch, scores\nfor x in loader:\n    model(x).backward()\n"
     shop.write("train.py", loop + "with torch.no_grad():\n    scores.score(model, loader)\n")

@@ -1,5 +1,6 @@
 mod beside_the_loss;
 mod detaching;
+mod lifetime;
 mod module_state;
 mod weight_average;
 
@@ -8,6 +9,7 @@ use whyoom_source::{How, Kind, Node, Project, Role, Store};
 
 pub use self::detaching::{cut, cut_factors, detached, detached_if_tensor};
 use self::detaching::{cut_whole, handovers, operands, parameters_in};
+use self::lifetime::piles_up;
 use super::{Finding, Page};
 use crate::Fix;
 
@@ -44,9 +46,6 @@ def train(model, loader, optimizer):
 "#,
 };
 
-/// Words in the source of a loop over the micro-batches of one step.
-const PARTS_OF_STEP: &[&str] = &["accum", "micro_", "microbatch", "batch_group"];
-
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found = module_state::find(project);
     for (store, loop_node) in project.stores_per_step() {
@@ -54,23 +53,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         if values.is_empty() || found.iter().any(|other| other.at == store.site) {
             continue;
         }
-        let emptied = store.place.removals().into_iter().any(|removal| {
-            loop_node.runs(removal)
-                || removal.is_call(&["pop", "popleft"]) && removal.scope() != store.site.scope()
-        });
-        let limited = store.place.removals().is_empty() && store.place.is_bounded();
         // A rollout is kept for the agent to learn from.
         let escapes = store.place.escapes() || loop_node.acts() && store.place.is_handed_on();
         let done_with = loop_node.trains() && loop_node.find("create_graph").next().is_none()
             || !loop_node.evaluation_switches().is_empty();
-        if store.outlives_turn_of(loop_node)
-            && !ends_with_step(&store, loop_node)
-            && !emptied
-            && !is_reset_with_each_update(&store, loop_node)
-            && !(loop_node.is_short_loop() && store.place.outermost().is(Kind::Name))
-            && !only_differentiates(loop_node)
-            && !limited
-            && !module_state::is_truncated(store.place.outermost())
+        if piles_up(&store, loop_node)
             && !store.place.feeds_backward()
             && (!escapes || done_with || loop_node.only_evaluates())
         {
@@ -136,45 +123,6 @@ fn keeps_nothing_more(store: &Store<'_>) -> bool {
     match table.is_preallocated() {
         false if variables.peek().is_some() && variables.all(is_of_dict) => true,
         _ => store.site.gradients_are_off() && !table.identities().iter().any(|it| it.is_blank()),
-    }
-}
-
-/// Whether a total starts again whenever the accumulated gradients are applied.
-fn is_reset_with_each_update<'a>(store: &Store<'a>, loop_node: Node<'a>) -> bool {
-    let resets = |write: Node<'a>| {
-        write.given().is_some_and(|from| from.node.is_blank())
-            && write.under(Kind::Assign, Role::Target).is_some()
-            && write.conditions().any(|test| {
-                loop_node.contains(test)
-                    && ["accum", "sync_gradients"].iter().any(|word| test.text().contains(word))
-            })
-    };
-    loop_node.trains() && store.place.outermost().mentions().into_iter().any(resets)
-}
-
-/// Whether this loop takes gradients only to compute with them, as an estimate of a trace or a penalty does.
-fn only_differentiates(loop_node: Node<'_>) -> bool {
-    let passes = loop_node.backward_passes();
-    !passes.is_empty()
-        && passes.iter().all(|it| it.name() == "grad" && it.keyword("create_graph").is_some())
-        && !loop_node.value().is_some_and(Node::is_loader)
-}
-
-/// Whether this loop goes over the parts of one step, and what it stores ends with that step.
-fn ends_with_step<'a>(store: &Store<'a>, parts: Node<'a>) -> bool {
-    let Some(source) = parts.value().filter(|it| parts.is(Kind::For) && !it.is_loader() && parts.trains())
-    else {
-        return false;
-    };
-    let counted = source.positional(0).filter(|_| source.is_call(&["range", "enumerate"])).unwrap_or(source);
-    let is_named =
-        source.is_call(&["items"]) || PARTS_OF_STEP.iter().any(|word| counted.name().contains(word));
-    let is_over_batches = |outer: Node| {
-        outer.is(Kind::For) && outer.value().is_some_and(|it| it.is_loader() && !it.is_call(&["items"]))
-    };
-    match parts.loops().next() {
-        Some(outer) => (is_named || is_over_batches(outer)) && !store.outlives_turn_of(outer),
-        None => is_named && parts.function().is_some_and(|def| !store.outlives_turn_of(def)),
     }
 }
 

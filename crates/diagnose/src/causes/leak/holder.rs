@@ -1,6 +1,6 @@
 //! From what grows to a finding: the holder, what it holds, and the line that fills it.
 
-use whyoom_blame::{Advice, Attempt, AttemptKind, Fault, HiddenHolder, Question, Symptom};
+use whyoom_blame::{Advice, Attempt, AttemptKind, Fault, HiddenHolder, Question, Spot, Symptom};
 use whyoom_evidence::units::KIB;
 use whyoom_evidence::{
     Bytes, Census, Ending, Frame, HolderPath, Holding, Link, Memory, Phase, PhaseKind, Root, Site, StackId,
@@ -93,13 +93,24 @@ pub(crate) fn of_objects(cx: &Context, holdings: &Holdings, census: &Census) -> 
     if holds_figures(holdings) {
         amend(&mut finding, |leak| (leak.kind, leak.owner) = (Kind::Retained, None));
         (finding.holder, finding.contents, finding.advice) = (Some(Holder::OpenFigures), None, None);
-        if let Some(answer) = cx.program.by_symptom(Symptom::OpenFigures, &step_loop) {
+        if let Some(mut answer) = cx.program.by_symptom(Symptom::OpenFigures, &step_loop) {
+            if was_seen_to_add(cx, holdings, &answer.blame) {
+                answer.basis = whyoom_blame::Basis::Observed;
+            }
             cx.adopt(&mut finding, answer);
         }
     }
     amend(&mut finding, |leak| leak.only_nodes = leak.kind == Kind::Graph);
     add_loop(cx, &mut finding, cx.main_phase().map(|index| &cx.process.phases[index]), &step_loop);
     finding
+}
+
+/// Whether any part of the holder grew while this line ran. Later lines fill a figure that an earlier one made.
+fn was_seen_to_add(cx: &Context, holdings: &Holdings, line: &Spot) -> bool {
+    let watched = holdings.0.iter().filter_map(|(holding, _)| cx.process.observation_of(&holding.path));
+    let mut frames =
+        watched.flat_map(|seen| seen.growth()).flat_map(|store| cx.process.stacks.frames(store.stack));
+    frames.any(|frame| frame.file == line.file && frame.line == line.line)
 }
 
 /// A stack of the line that made most of a holder's arrays, images or objects, if one line did.

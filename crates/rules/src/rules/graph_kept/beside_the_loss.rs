@@ -3,7 +3,7 @@
 use whyoom_knowledge::api;
 use whyoom_source::{How, Kind, Node, Project, Store};
 
-use super::{detached, finding, is_sum, items, module_state};
+use super::{detached, finding, is_sum, items, piles_up};
 use crate::Fix;
 use crate::rules::Finding;
 
@@ -43,10 +43,7 @@ fn is_returned_loss(value: Node<'_>) -> bool {
 /// Whether the statistics outlast the call, and nothing trains on them.
 fn is_only_reported(store: &Store<'_>) -> bool {
     let statistics = store.place.outermost();
-    store.outlives_turn_of(store.site.scope())
-        && !store.place.removals().into_iter().any(|removal| store.site.scope().runs(removal))
-        && !(store.place.removals().is_empty() && store.place.is_bounded())
-        && !module_state::is_truncated(statistics)
+    piles_up(store, store.site.scope())
         && !store.site.conditions().any(|test| test.text().contains("not self.training"))
         && !statistics.feeds_backward()
         && !statistics.escapes()
