@@ -85,9 +85,18 @@ fn in_comprehension<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<
     let statement = seen.allocating.first()?.iter().rfind(|line| {
         line.is(Kind::Assign) && line.value().is_some_and(|it| it.walk().any(|it| it.is(Kind::Comprehension)))
     })?;
-    (is_unnamed && needs_no_gradients(*statement) && !statement.all(Role::Target).any(Node::escapes)).then(
-        || Culprit::new(*statement, Advice::ComputeWithoutGradients, symptoms::without_gradients(*statement)),
-    )
+    // A library's function may train, out of sight.
+    let is_own =
+        |call: Node| call.is_forward_pass() || call.is_call(api::MODEL_NAMES) || !call.targets().is_empty();
+    let runs_model = statement.walk().any(is_own)
+        || seen.call_of_model(seen.allocating.first()?).is_some_and(|it| statement.contains(it));
+    (is_unnamed
+        && runs_model
+        && needs_no_gradients(*statement)
+        && !statement.all(Role::Target).any(Node::escapes))
+    .then(|| {
+        Culprit::new(*statement, Advice::ComputeWithoutGradients, symptoms::without_gradients(*statement))
+    })
 }
 
 /// Calls such as `average.mul_(0.9).add_(x)` on the holder, and assignments to a part of it.

@@ -176,6 +176,11 @@ impl Program {
         Holder::new(self.project(), holder, &[], &[]).creation().map(|store| Spot::of(store.site))
     }
 
+    /// Whether the program takes things out of the holder's container, or cuts it back.
+    pub fn trims(&self, holder: &HolderPath) -> bool {
+        Holder::new(self.project(), holder, &[], &[]).creation().is_some_and(|store| store.place.is_bounded())
+    }
+
     /// Whether the last attribute on this path is one that a class of the program's makes.
     pub fn declares(&self, container: &HolderPath) -> bool {
         let objects = Holder::new(self.project(), container, &[], &[]).objects;
@@ -193,7 +198,10 @@ impl Program {
         reads
             .into_iter()
             .filter(in_sample)
-            .find_map(|read| read.under(Kind::Subscript, Role::Value))
+            .find_map(|read| {
+                read.under(Kind::Subscript, Role::Value)
+                    .or(read.passed_to().filter(|call| call.name() != "len"))
+            })
             .map(Spot::of)
     }
 

@@ -41,9 +41,11 @@ impl<'a> Rowwise<'a> {
         let mut whole = Self::reduced(start)?;
         // The last dimension may by now be the only one.
         let counts_from_end = |next: &Self| {
-            next.pieces
-                .iter()
-                .any(|(first, piece)| piece.walk().any(|it| it.text() == "-1" && !first.contains(it)))
+            next.pieces.iter().any(|(first, piece)| {
+                piece
+                    .walk()
+                    .any(|it| (it.text() == "-1" || it.is_call(&["topk", "kthvalue"])) && !first.contains(it))
+            })
         };
         while whole.ending == Ending::Rows
             && let Some(mut next) = Self::reduced(whole.end()).filter(|next| !counts_from_end(next))

@@ -114,6 +114,12 @@ impl<'a> Seen<'a> {
         self.step_loop.is_some_and(|step| step.runs(node)) || node.step_loop().is_some()
     }
 
+    /// Whether a step runs this, or a dataset does to make the step's samples.
+    pub fn is_for_steps(&self, node: Node<'a>) -> bool {
+        self.is_in_step(node)
+            || node.call_chain().iter().any(|it| it.function().is_some_and(Node::makes_samples))
+    }
+
     /// Whether the source shows that steps run this statement, or the run does.
     pub fn is_stepped(&self, site: Node<'a>) -> bool {
         let on_stack = site.function().is_some_and(|def| self.allocates_in(def) && def.name() != "__init__");

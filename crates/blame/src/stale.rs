@@ -100,7 +100,7 @@ fn in_table_of_files<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
         .value()?;
     let is_cache = load.conditions().any(|test| test.text().ends_with(&format!(" not in {}", table.text())));
     let reads = sight::reads_of_value(table)?;
-    if !is_cache || reads.iter().any(|read| read.scope() != load.scope() || seen.is_in_step(*read)) {
+    if !is_cache || reads.iter().any(|read| read.scope() != load.scope() || seen.is_for_steps(*read)) {
         return None;
     }
     let is_ours =
@@ -156,7 +156,7 @@ fn kept_on_object<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a
         holder.objects.iter().flat_map(|object| &object.bindings).filter(|node| node.is(Kind::Attribute));
     let attribute = attributes.copied().find(|node| is_loaded(*node))?;
     let reads = attribute.reads();
-    if reads.iter().any(|read| seen.is_in_step(*read)) {
+    if reads.iter().any(|read| seen.is_for_steps(*read)) {
         return None;
     }
     let advice = Advice::ClearCheckpoint { attribute: attribute.excerpt() };

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use whyoom_blame::Fault;
+use whyoom_blame::{Advice, Fault};
 use whyoom_evidence::{Bytes, Census, Gap, Holding, HostSample, Link, PhaseKind, Step};
 use whyoom_knowledge::frameworks::usage;
 
@@ -200,15 +200,17 @@ fn into_holes(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
 
 /// Growth that stopped only because its training loop ended, as a first stage's does, has not levelled off.
 fn in_earlier_stage(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
-    let stages =
+    let mut stages =
         cx.process.phases.iter().filter(|it| it.kind == PhaseKind::Training && it.steps >= FEWEST_STEPS);
-    let trends = stages.filter_map(|stage| {
+    stages.find_map(|stage| {
         let during = |sample: &(Step, Bytes)| (stage.first_step..=stage.last_step).contains(&sample.0);
-        trend::of_samples(beyond_tensors(&cx.process.host, IN_USE).filter(during))
-    });
-    trends
-        .filter(|it| it.shape == Shape::Growing && it.bytes >= GROWTH)
-        .find_map(|it| by_holders(cx, &it, IN_USE))
+        let trend = trend::of_samples(beyond_tensors(&cx.process.host, IN_USE).filter(during))
+            .filter(|it| it.shape == Shape::Growing && it.bytes >= GROWTH)?;
+        // A cache of samples is full after one pass, which may be all that the stage had.
+        let is_cache =
+            |(finding, _): &(Finding, Trend)| matches!(finding.advice, Some(Advice::BoundCache { .. }));
+        by_holders(cx, &trend, IN_USE).filter(|found| stage.passes > 1 || !found.iter().any(is_cache))
+    })
 }
 
 /// Shares out the trend of `measure` among the holders that grew, if they explain it.
@@ -440,6 +442,13 @@ mod tests {
         };
         assert_eq!(held(with(60), 2), (Cause::Retained, Some(2 << 20)));
         assert_eq!(causes(with_census(with(30), 2)), []);
+        let cache = "kept = {}\ndef sample(at):\n    if at not in kept:\n        kept[at] = load(at)\n    return kept[at]\n\
+                     for at in loader:\n    model(sample(at)).backward()\n";
+        for (passes, expected) in [(1, &[][..]), (3, &[Cause::Retained])] {
+            let mut recording = with_census(with(60).with_source(cache), 2);
+            recording.process().phases[0].passes = passes;
+            assert_eq!(causes(recording), expected);
+        }
     }
 
     #[test]

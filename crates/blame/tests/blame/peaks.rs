@@ -62,6 +62,10 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
             "d = torch.cat([torch.cdist(rows, b).sum(1) for rows in a.chunk(16)]).mean(-1)",
         ),
         (
+            "d = torch.cdist(a, b).amin(1).topk(10).indices",
+            "d = torch.cat([torch.cdist(rows, b).amin(1) for rows in a.chunk(16)]).topk(10).indices",
+        ),
+        (
             "d = a.mm(b.t()).max(1).values",
             "d = torch.cat([rows.mm(b.t()).max(1).values for rows in a.chunk(16)])",
         ),

@@ -65,6 +65,10 @@ fn examine(cx: &Context) -> Option<Finding> {
     let main = *group.iter().max_by_key(|holding| holding.object_bytes)?;
 
     let (read, created) = (cx.program.read_at(&main.path), cx.program.created_at(&main.path));
+    // Pages become a worker's own in other ways too, so a level counts only against what its samples read.
+    if trend.is_none() && read.is_none() {
+        return None;
+    }
     let copy = WorkerCopy {
         whole: weight(&group),
         read_at: read.as_ref().map(|spot| cx.line_at(spot)),
@@ -88,10 +92,12 @@ mod tests {
 
     #[test]
     fn a_worker_of_one_batch_has_copied_what_it_owns_beyond_its_growth() {
-        let copied = |objects: Bytes, grown: Bytes| {
-            let mut recording = Recording::training(20);
+        let source = "import torch\npoints = read()\nclass Cloud(torch.utils.data.Dataset):\n    \
+                      def __getitem__(self, at):\n        return points[at]\nCloud()\n";
+        let copied = |name: &str, objects: Bytes, grown: Bytes| {
+            let mut recording = Recording::training(20).with_source(source);
             recording.site(2, |_| 0);
-            recording.held_in("points", 5000).object_bytes = objects * MIB;
+            recording.held_in(name, 5000).object_bytes = objects * MIB;
             recording.process().host = vec![HostSample { anonymous: 400 * MIB, ..HostSample::default() }];
             let mut run = recording.finished();
             let sample = HostSample {
@@ -111,6 +117,7 @@ mod tests {
             let program = whyoom_blame::Program::of(&run);
             examine(&Context::new(&run, &run.processes[1], &program)).and_then(|finding| finding.bytes)
         };
-        assert_eq!([copied(70, 5), copied(70, 60), copied(20, 5)], [Some(75 * MIB), None, None]);
+        assert_eq!(copied("points", 70, 5), Some(75 * MIB));
+        assert_eq!([copied("points", 70, 60), copied("points", 20, 5), copied("notes", 70, 5)], [None; 3]);
     }
 }

@@ -117,8 +117,10 @@ impl Growth<'_> {
     /// Nobody means to collect history, garbage or the variables of calls that failed, so those are leaks even if
     /// they pause, or are released later.
     fn is_never_wanted(&self) -> bool {
-        let is_in_traceback =
-            |main: &Holding| main.path.links.contains(&Link::Attribute("__traceback__".into()));
+        let is_in_traceback = |main: &Holding| {
+            main.path.links.contains(&Link::Attribute("__traceback__".into()))
+                && !self.cx.program.trims(&main.path)
+        };
         let least = match self.cause {
             Cause::Graph => COLLECTING_STEPS,
             Cause::Retained

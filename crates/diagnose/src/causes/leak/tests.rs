@@ -302,6 +302,9 @@ fn failures_that_have_paused_are_no_buffer_that_is_full() {
     assert_eq!(harmless(paused()), Some(Harmless::Levelled { until: 40 }));
     let errors = changed(paused(), |it| it.path.links.push(Link::Attribute("__traceback__".into())));
     assert_eq!(harmless(errors), None);
+    let capped = paused().with_source("kept = []\nfor x in loader: kept.append(x); del kept[:-5]\n");
+    let errors = changed(capped, |it| it.path.links.push(Link::Attribute("__traceback__".into())));
+    assert_eq!(harmless(errors), Some(Harmless::Levelled { until: 40 }));
 }
 
 #[test]
