@@ -191,10 +191,7 @@ impl Program {
     /// Where a dataset reads the holder's container to make a sample.
     pub fn read_at(&self, holder: &HolderPath) -> Option<Spot> {
         let reads = Holder::new(self.project(), holder, &[], &[]).creation()?.place.outermost().reads();
-        let in_sample = |read: &Node| {
-            read.may_run()
-                && read.call_chain().iter().any(|node| node.function().is_some_and(Node::makes_samples))
-        };
+        let in_sample = |read: &Node| read.may_run() && read.runs_for_samples();
         reads
             .into_iter()
             .filter(in_sample)

@@ -116,8 +116,7 @@ impl<'a> Seen<'a> {
 
     /// Whether a step runs this, or a dataset does to make the step's samples.
     pub fn is_for_steps(&self, node: Node<'a>) -> bool {
-        self.is_in_step(node)
-            || node.call_chain().iter().any(|it| it.function().is_some_and(Node::makes_samples))
+        self.is_in_step(node) || node.runs_for_samples()
     }
 
     /// Whether the source shows that steps run this statement, or the run does.

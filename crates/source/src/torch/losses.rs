@@ -104,7 +104,8 @@ impl<'a> Node<'a> {
         self.is(Kind::Name) && self.project.loss_terms().any(holds)
     }
 
-    fn is_same_variable(self, other: Node<'a>) -> bool {
+    /// Whether the two names are one variable, with the same bindings reaching them.
+    pub fn is_same_variable(self, other: Node<'a>) -> bool {
         self.name() == other.name() && self.scope() == other.scope() && self.reaching() == other.reaching()
     }
 

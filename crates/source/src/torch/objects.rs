@@ -63,6 +63,11 @@ impl<'a> Node<'a> {
                 .is_some_and(|class| class.related_classes().into_iter().any(Node::is_dataset_class))
     }
 
+    /// Whether a dataset may run this to make a sample.
+    pub fn runs_for_samples(self) -> bool {
+        self.call_chain().iter().any(|node| node.function().is_some_and(Node::makes_samples))
+    }
+
     /// Whether this expression is an `nn.Module` with weights, judged by how it is made or used.
     pub fn is_model(self) -> bool {
         let shows = |node: Node<'a>| match node.kind() {

@@ -27,10 +27,8 @@ fn accumulates_on_self(store: &Store<'_>) -> bool {
 }
 
 /// Whether this variable is a tensor that its function returns as the loss, or in a record with it.
-fn is_returned_loss(value: Node<'_>) -> bool {
-    let is_same = |result: Node| {
-        result.is(Kind::Name) && result.name() == value.name() && result.reaching() == value.reaching()
-    };
+fn is_returned_loss<'a>(value: Node<'a>) -> bool {
+    let is_same = |result: Node<'a>| result.is(Kind::Name) && result.is_same_variable(value);
     let is_computed =
         |it: &Node| it.is(Kind::Call) && (it.is_loss_function() || it.is_tensor()) && !it.ends_history();
     value.is(Kind::Name)
