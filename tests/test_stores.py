@@ -161,6 +161,34 @@ def test_through_callbacks_libraries_and_threads(shop):
     assert limits(shop) == {"embed.functools._lru_cache_wrapper": 300, "inbox.queue": 500}
 
 
+def test_a_thread_that_ends_before_it_is_traced_is_not_put_down_to_its_start(shop):
+    program = """
+        import time
+
+        kept = []
+
+        def handle(x):
+            kept.append(x)  # added kept
+
+        def lose_the_core(frame, event, function):
+            # No trace function runs inside this one, so the new thread has come and gone by the next line.
+            if event == "c_return" and function.__name__.startswith("start_"):
+                while len(kept) <= step:
+                    time.sleep(0.001)
+                time.sleep(0.01)
+
+        for step in range(60):
+            thread = threading.Thread(target=handle, args=(make(),))
+            sys.setprofile(lose_the_core if step % 2 else None)
+            thread.start()
+            sys.setprofile(None)
+            thread.join()
+    """
+    done = shop.diagnose(START + program.replace("\n        ", "\n    "))
+    assert done.returncode == 0, done.stderr
+    assert_marked_lines_are_observed(shop)
+
+
 def test_in_a_step_of_many_lines_and_only_now_and_then(shop):
     program = """
         import copy

@@ -87,6 +87,11 @@ pub fn starts_thread(frame: &Frame) -> bool {
     frame.function == "_bootstrap" && frame.file.ends_with("threading.py")
 }
 
+/// `Thread.start`, in the thread that calls it.
+pub fn launches_thread(frame: &Frame) -> bool {
+    frame.function == "start" && frame.file.ends_with("/threading.py")
+}
+
 /// A DataLoader gathers the samples of one batch here, and then collates them.
 pub fn fetches_samples(frame: &Frame) -> bool {
     frame.function == "fetch" && frame.file.ends_with("_utils/fetch.py")

@@ -19,6 +19,7 @@ use tally::Doubt;
 use whyoom_cpython::Gil;
 use whyoom_cpython::trace::{Event, Listener, Status, Tracer};
 use whyoom_evidence::{Change, HolderPath, Step};
+use whyoom_knowledge::loops::launches_thread;
 use whyoom_system::log;
 
 use crate::lock::Lock;
@@ -143,6 +144,10 @@ impl Watch {
 
     fn record(&mut self, gil: &Gil, moment: Moment, changes: &[(usize, (Change, Doubt))]) {
         let Some(stack) = moment.stack(gil, &self.settings) else { return };
+        // The new thread has no trace function until the next event, and may have run and ended by then.
+        if stack.last().is_some_and(launches_thread) {
+            return;
+        }
         let least = if moment.after_other_thread { Doubt::OtherThread } else { Doubt::None };
         for &(index, (change, doubt)) in changes {
             let Holder { path, tally, .. } = &mut self.holders[index];
