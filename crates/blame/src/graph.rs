@@ -182,9 +182,8 @@ fn needs_gradient_now(store: &Store<'_>) -> bool {
         read.scope() == store.site.scope() && !read.excludes(store.site) && !store.site.contains(*read)
     };
     let reads = store.place.outermost().reads().into_iter().filter(same_call);
-    let passes = |node: Node| !node.ends_history() || node.name() == "backward";
     reads
-        .flat_map(|read| read.dependents(passes))
+        .flat_map(|read| read.dependents(Node::may_lead_to_backward))
         .any(|node| node.is_backward() || node.is(Kind::Return) && node.scope().name() == "forward")
 }
 
@@ -290,7 +289,7 @@ pub(crate) fn needs_no_gradients(statement: Node<'_>) -> bool {
 }
 
 pub(crate) fn is_backpropagated(read: Node<'_>) -> bool {
-    let passes = |node: Node| !node.is(Kind::Return) && (!node.ends_history() || node.name() == "backward");
+    let passes = |node: Node| !node.is(Kind::Return) && node.may_lead_to_backward();
     read.dependents(passes).into_iter().any(Node::is_backward)
 }
 

@@ -56,6 +56,10 @@ pub const SAME_OBJECT: Names =
     &["to", "cuda", "cpu", "eval", "train", "half", "float", "double", "requires_grad_"];
 /// Accelerate's method that returns its arguments, each wrapped.
 pub const PREPARE: &str = "prepare";
+/// Its methods that also keep them,
+pub const PREPARERS: Names = &[PREPARE, "prepare_model", "prepare_optimizer", "prepare_data_loader"];
+/// and the lists in which it does.
+pub const PREPARED_LISTS: Names = &["_models", "_optimizers", "_dataloaders"];
 /// Functions that return their first argument, wrapped.
 pub const WRAPPERS: Names = &["compile", "DataParallel", "DistributedDataParallel", "DDP", "tqdm", "iter"];
 /// Methods whose result shares its storage with the tensor or array, at least on the CPU.
@@ -131,6 +135,12 @@ pub const DIFFERENTIABLE_PACKAGES: Names = &["torch", "horovod.torch", "einops"]
 /// Methods that only a module has, or is likely to be sent.
 pub const MODULE_METHODS: Names =
     &["parameters", "named_parameters", "eval", "train", "load_state_dict", "register_forward_hook"];
+/// Methods by which libraries' models run their layers, other than by being called.
+#[rustfmt::skip]
+pub const COMPUTING_METHODS: Names =
+    &["forward", "forward_features", "encode_image", "encode_text", "get_image_features", "get_text_features"];
+/// Words in the name of a function that is not in sight, and may train.
+pub const TRAINING_WORDS: Names = &["backward", "optimi", "step", "train", "learn"];
 /// Methods of tensors, modules and optimizers that a program's own classes often have too.
 #[rustfmt::skip]
 pub const COMMON_METHODS: Names = &[

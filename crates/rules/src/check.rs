@@ -150,8 +150,8 @@ impl Checker<'_> {
 }
 
 fn without_gradients(project: &Project) -> Vec<WithoutGradients> {
-    let evaluations =
-        project.calls(&["eval"]).into_iter().filter(|call| call.file_index() > 0).filter_map(Node::function);
+    let signs = project.calls(&["eval"]).into_iter().chain(project.step_loops());
+    let evaluations = signs.filter(|it| it.file_index() > 0).filter_map(Node::function);
     let is_off =
         |def: &Node| !def.callers().is_empty() && def.callers().into_iter().all(Node::gradients_are_off);
     let place =

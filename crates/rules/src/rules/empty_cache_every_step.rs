@@ -36,6 +36,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let steps = project.step_loops();
         !between.any(|node| matches!(node.kind(), Kind::If | Kind::Handler))
             && steps.contains(&loop_node)
+            && loop_node.child(Role::Target).is_none_or(|counter| !counter.name().contains("epoch"))
             && !steps.iter().any(|inner| *inner != loop_node && loop_node.runs(*inner))
     };
     let calls = project.calls_of(&["empty_cache"]).into_iter().filter(|call| call.comes_from(&["torch"]));

@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "pyplot keeps every figure that it has made until `close` is called, with its canvas and the arrays it \
           shows. `savefig`, `clf` and `del` do not release it.",
     spared: "Figures that a `plt.close` may reach, or that are shown, numbered or given to TensorBoard's \
-             `add_figure` or the like; one that is made only for want of the caller's axes; loops of at most 20 turns; and programs that do not import PyTorch.",
+             `add_figure` or the like; one that is made only for want of the caller's axes; loops of at most 20 turns, or one pass over a test set that draws every so many batches; and programs that do not import PyTorch.",
     patch: "Closes the figure after its last use. Unsafe: a notebook no longer displays it.",
     bad: r#"
 import matplotlib.pyplot as plt
@@ -66,10 +66,23 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let repeats = || chain.iter().any(|&node| node.loops().any(long) || in_hook(node));
         (chain.iter().any(|node| node.uses_torch()) && repeats() || is_for_a_logger(*call))
             && !is_optional(*call)
+            && !is_a_sample_of_one_pass(&chain)
             && !is_given_away(*call)
             && releases.iter().all(|release| is_for_another(release) || is_out_of_reach(release))
     });
     figures.into_iter().map(finding).collect()
+}
+
+/// Whether the only loop on the way to the figure goes once over a loader, trains nothing, and draws every so often.
+fn is_a_sample_of_one_pass(chain: &[Node<'_>]) -> bool {
+    let loops: Vec<_> = chain.iter().flat_map(|node| node.loops()).filter(|it| !it.is_short_loop()).collect();
+    let skips = |each: Node| {
+        chain
+            .iter()
+            .flat_map(|node| node.conditions())
+            .any(|test| each.contains(test) && test.text().contains('%'))
+    };
+    matches!(loops[..], [each] if !each.trains() && each.value().is_some_and(Node::is_loader) && skips(each))
 }
 
 /// Whether the figure is made only for a caller that brings no axes of its own, or under an option that is off.

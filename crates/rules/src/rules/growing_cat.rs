@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "Each step copies everything collected so far into a new, larger block. The peak is twice the total, \
           the time is quadratic, and no freed block is large enough to be used again.",
     spared: "A tensor that the loop goes on to use, such as the tokens of a generation loop; one that is cut \
-             back to a fixed length; labels, class indices from `argmax` and single columns; what is moved to the host first; and loops that are not over batches.",
+             back to a fixed length; results that are neither named as features, images or the like nor cut down by `argmax` afterwards, which are mostly a few numbers for each sample; what is moved to the host first; and loops that are not over batches.",
     patch: "Where only the `argmax` of the last dimension is ever read, takes it before concatenating. Unsafe: \
             it assumes that the last dimension is not the one that grows.",
     bad: r#"
@@ -32,6 +32,9 @@ def predict(model, loader):
 "#,
 };
 
+/// Shapes cannot be seen, so these words stand for a result that is large.
+const WIDE_WORDS: &[&str] = &["feat", "embed", "hidden", "activation", "image", "img", "frame", "recon"];
+
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
     for (store, loop_node) in project.stores_per_step() {
@@ -45,6 +48,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         };
         let beside_earlier = found.last().is_some_and(|other| other.at.parent() == store.site.parent());
         if !beside_earlier
+            && is_wide(&store, target)
             && store.outlives_turn_of(loop_node)
             && !target.is_bounded()
             && !target.reads().iter().any(is_used)
@@ -54,6 +58,13 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         }
     }
     found
+}
+
+/// Whether there is any sign that each sample's result is more than a few numbers.
+fn is_wide<'a>(store: &Store<'a>, target: Node<'a>) -> bool {
+    let is_named = |value: Node| WIDE_WORDS.iter().any(|word| value.text().to_lowercase().contains(word));
+    let is_reduced = |read: &Node| read.method_call().is_some_and(|call| call.is_call(api::GIVES_POSITION));
+    is_named(target) || addition(store).is_some_and(is_named) || target.reads().iter().any(is_reduced)
 }
 
 /// Whether this comes from a model, or from something passed in to be called like one.

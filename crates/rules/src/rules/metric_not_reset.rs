@@ -11,7 +11,7 @@ pub(super) const PAGE: Page = Page {
           `reset()`; `compute()` does not empty them. Lightning resets a metric only if the object itself is \
           logged, and a metric does not reset another that it holds. A list that a step fills for the end of the \
           epoch grows in the same way. Either way, each epoch's figure also counts all the earlier epochs.",
-    spared: "Metrics whose state has a fixed size, such as `Accuracy` or any with `thresholds`; metrics that are \
+    spared: "Metrics whose state has a fixed size, such as `Accuracy` (unless it is `samplewise`) or any with `thresholds`; metrics that are \
              reset, logged, made afresh for each epoch or handed to code that is not in sight; a single pass over \
              a test set; and lists of plain numbers.",
     patch: "Empties it after its result is read. Unsafe: the figures no longer count earlier epochs.",
@@ -54,7 +54,8 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
 /// The calls that make a metric whose state grows with every update.
 pub fn collecting_metrics(project: &Project) -> Vec<Node<'_>> {
     let collects = |call: &Node| {
-        api::is_collecting_metric(call.name())
+        let is_per_sample = || call.keyword("multidim_average").is_some_and(|it| it.name() == "samplewise");
+        (api::is_collecting_metric(call.name()) || is_per_sample())
             && call.comes_from(&["torchmetrics"])
             && call.keyword("thresholds").or(call.keyword("")).is_none_or(|value| value.text() == "None")
     };
@@ -128,7 +129,7 @@ fn runs_in_every_epoch<'a>(update: Node<'a>, made: Node<'a>) -> bool {
     let in_metric = update.function().is_some_and(|def| def.name() == "update")
         && update.class().is_some_and(|class| class.inherits(|base| base.starts_with("torchmetrics.")));
     match update.step_loop() {
-        _ if in_metric => is_made_once,
+        _ if in_metric || update.scope().name() == "forward" => is_made_once,
         Some(hook) if hook.is(Kind::Def) => is_made_once && api::EPOCH_HOOKS.contains(&hook.name()),
         Some(steps) => steps.call_chain().into_iter().flat_map(Node::loops).any(|epochs| !epochs.runs(made)),
         None => false,

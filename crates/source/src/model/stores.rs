@@ -69,7 +69,20 @@ impl<'a> Store<'a> {
         !local
             && !self.is_in_object_of_turn(loop_node)
             && !self.only_rebinds_parameter(loop_node)
-            && !makings.into_iter().any(afresh)
+            && !makings.into_iter().any(|write| afresh(write) || self.is_restarted_by(write, loop_node))
+    }
+
+    /// `if t == 0: whole = part`, where `t` counts the turns of an inner loop and this store is in the `else`.
+    fn is_restarted_by(&self, write: Node<'a>, loop_node: Node<'a>) -> bool {
+        let counts = |inner: Node<'a>| {
+            let test = inner.child(Role::Target).map(|counter| format!("{} == 0", counter.text()));
+            inner.is(Kind::For) && write.conditions().next().map(Node::text) == test.as_deref()
+        };
+        write.excludes(self.site)
+            && write
+                .loops()
+                .next()
+                .is_some_and(|inner| inner != loop_node && loop_node.runs(inner) && counts(inner))
     }
 
     /// Whether this sets an attribute of an object that each turn copies, or takes in its turn from a list.

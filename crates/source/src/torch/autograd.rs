@@ -105,7 +105,17 @@ impl<'a> Node<'a> {
             calls.filter(|call| call.name() == "freeze" || call.arguments().any(|n| n.text() == "False"));
         let flags = self.project.named(Kind::Attribute, "requires_grad");
         let flags = flags.filter(|flag| {
-            flag.may_run() && flag.given().is_some_and(|origin| origin.node.text() == "False")
+            let is_off = |value: Node| value.text() == "False";
+            // A constructor's option, which is off unless a caller says otherwise.
+            let is_off_by_default = |value: Node| {
+                value.is(Kind::Name)
+                    && value.reaching().iter().any(|it| it.is(Kind::Param) && it.value().is_some_and(is_off))
+            };
+            let is_ours = || flag.class().is_some_and(|class| self.classes().contains(&class));
+            flag.may_run()
+                && flag
+                    .given()
+                    .is_some_and(|from| is_off(from.node) || is_off_by_default(from.node) && is_ours())
         });
         let says_so = |it: Node| it.is(Kind::Keyword) && it.value().is_some_and(|it| it.text() == "False");
         let is_built_frozen = |class: &Node| {
@@ -116,7 +126,11 @@ impl<'a> Node<'a> {
         self.classes().iter().any(is_built_frozen)
             || calls.chain(flags).any(|freezing| {
                 let statement = freezing.loops().next().unwrap_or(freezing.statement());
+                let is_of_all = |call: &Node| call.receiver().is_some_and(Node::is_self);
                 freezing.function().is_some_and(|def| def.name().contains("freeze"))
+                    || statement.calls(&["parameters"]).iter().any(is_of_all)
+                        && freezing.scope().name() == "__init__"
+                        && self.classes().contains(&freezing.scope().scope())
                     || statement.walk().any(|node| {
                         node.is_written() && models.contains(&node.name()) && node.role() != Role::Target
                     })
@@ -180,6 +194,9 @@ impl<'a> Node<'a> {
         let mut found = false;
         closure(Origin::whole(self), |origin| {
             let node = origin.node;
+            if node.is_shown_plain() {
+                return Vec::new();
+            }
             found |= node.is_written() && node.is_backpropagated() || node.is_activation() || assumed(node);
             found |= node.is_written() && origin.parts.is_empty() && node.is_trained_output();
             found |= matches!(origin.parts[..], [] | [Part::Item]) && node.is_loss_term();
@@ -386,9 +403,7 @@ impl<'a> Node<'a> {
     pub fn escapes(self) -> bool {
         let may_train = |call: Node<'a>| {
             let imported = call.receiver().is_none() && call.dotted().is_some_and(|name| name.contains('.'));
-            let suggestive = ["backward", "optimi", "step", "train", "learn"]
-                .iter()
-                .any(|word| call.name().contains(word));
+            let suggestive = api::TRAINING_WORDS.iter().any(|word| call.name().contains(word));
             (imported || suggestive) && !call.comes_from(&["torch", "numpy"]) && call.targets().is_empty()
         };
         self.history_goes_to(|node| match node.kind() {
@@ -410,6 +425,24 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// Whether a backward pass may use this expression's history. None wants that of a running statistic that
+    /// is read in evaluation.
+    pub fn may_lead_to_backward(self) -> bool {
+        (!self.ends_history() || self.name() == "backward")
+            && !(self.is_own_attribute() && self.is_for_evaluation_mode())
+    }
+
+    /// Whether a module runs this only when it is not training.
+    fn is_for_evaluation_mode(self) -> bool {
+        self.upwards().any(|node| {
+            let test = node.parent().filter(|it| it.is(Kind::If)).and_then(|it| it.child(Role::Test));
+            matches!(
+                (test.map(Node::text), node.role()),
+                (Some("self.training"), Role::Else) | (Some("not self.training"), Role::Body)
+            )
+        })
+    }
+
     fn history_goes_to(self, test: impl Fn(Node<'a>) -> bool) -> bool {
         let place = self.outermost();
         let mut reads = place.reads();
@@ -417,14 +450,14 @@ impl<'a> Node<'a> {
         if place.is(Kind::Attribute) && !place.is_own_attribute() {
             reads.extend(self.project.named(Kind::Attribute, place.name()).filter(|it| !it.is_written()));
         }
+
         let is_switched_off = |node: Node<'a>| {
             let is_block = |block: Node| block.is(Kind::With) && block.calls(&["enable_grad"]).is_empty();
             let mut managers = node.ancestors().filter(|it| is_block(*it)).flat_map(|it| it.all(Role::Part));
             node.is_forward_pass()
                 && managers.any(|it| it.value().is_some_and(|it| it.is_call(api::NO_GRADIENTS)))
         };
-        let passes =
-            |node: Node<'a>| (!node.ends_history() || node.name() == "backward") && !is_switched_off(node);
+        let passes = |node: Node<'a>| node.may_lead_to_backward() && !is_switched_off(node);
         reads.into_iter().any(|read| read.dependents(passes).into_iter().any(&test))
     }
 }

@@ -78,7 +78,7 @@ impl<'a> Node<'a> {
         };
         // Later arguments are as often targets, lengths and masks.
         let passes = |node: Node<'a>| {
-            (!node.ends_history() || node.name() == "backward")
+            node.may_lead_to_backward()
                 && !is_divisor(node)
                 && !is_record(node)
                 && node.passed_to().is_none_or(|call| call.argument(0, "loss") == Some(node))

@@ -1,0 +1,55 @@
+//! What a test of a variable's type says of the code that it guards.
+
+use crate::syntax::{Kind, Node, Role};
+
+const PLAIN_TYPES: &[&str] = &["int", "float", "bool", "str", "Number", "ndarray"];
+
+impl<'a> Node<'a> {
+    /// Whether this variable is read only once a test has shown that it is no tensor.
+    pub(super) fn is_shown_plain(self) -> bool {
+        let scope = self.scope();
+        let shows = |branch: Node<'a>, outcome| {
+            branch.is(Kind::If)
+                && branch.child(Role::Test).is_some_and(|it| it.rules_out_tensor(self, outcome))
+        };
+        let is_guarded = |statement: Node<'a>| {
+            let Some(parent) = statement.parent() else { return false };
+            let earlier = parent.all(statement.role()).take_while(|it| *it < statement);
+            shows(parent, statement.role() == Role::Body)
+                || earlier.filter(|it| it.is(Kind::If) && it.leaves_block()).any(|it| shows(it, false))
+        };
+        let is_tested = || ["isinstance", "is_tensor"].iter().any(|name| scope.find(name).next().is_some());
+        self.is(Kind::Name)
+            && !self.is_written()
+            && is_tested()
+            && self.upwards().take_while(|it| *it != scope).filter(|it| it.is_statement()).any(is_guarded)
+    }
+
+    /// Whether the body of this `if` ends by going elsewhere.
+    fn leaves_block(self) -> bool {
+        self.all(Role::Body)
+            .last()
+            .is_some_and(|it| matches!(it.kind(), Kind::Jump | Kind::Return | Kind::Raise))
+    }
+
+    /// Whether this test, with this outcome, shows that the variable is no tensor.
+    fn rules_out_tensor(self, variable: Node<'a>, outcome: bool) -> bool {
+        if self.is(Kind::Test) && self.children().count() == 1 {
+            return self.children().any(|negated| negated.rules_out_tensor(variable, !outcome));
+        }
+        let types = || {
+            self.positional(1)
+                .into_iter()
+                .flat_map(|it| it.children().filter(move |_| it.is(Kind::Tuple)).chain([it]))
+        };
+        let names = || types().filter(|it| !it.is(Kind::Tuple)).map(Node::name);
+        let is_ours =
+            || self.positional(0).is_some_and(|it| it.is(Kind::Name) && it.is_same_variable(variable));
+        match self.name() {
+            "is_tensor" => !outcome && is_ours(),
+            "isinstance" if outcome => names().all(|name| PLAIN_TYPES.contains(&name)) && is_ours(),
+            "isinstance" => names().any(|name| name == "Tensor") && is_ours(),
+            _ => false,
+        }
+    }
+}
