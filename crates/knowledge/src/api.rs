@@ -154,6 +154,8 @@ pub const CALLED_BY_TORCH: Names =
     &["forward", "train", "_apply", "state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state"];
 /// The starts of calls that put together, or read in, arrays that the program needs whole.
 pub const JOINS_ARRAYS: Names = &["concatenate(", "stack(", "array(", "load("];
+/// Libraries' models that come in evaluation mode, with weights that still ask for gradients.
+pub const MADE_FOR_EVALUATION: Names = &["lpips.LPIPS"];
 /// The usual names of the model that is trained.
 pub const MODEL_NAMES: Names = &["model", "net", "network"];
 /// Libraries' meters whose `update` adds its first argument to a sum, as it is.

@@ -1,5 +1,6 @@
 mod beside_the_loss;
 mod detaching;
+mod in_place;
 mod lifetime;
 mod module_state;
 mod weight_average;
@@ -78,7 +79,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             }
         }
     }
-    for further in beside_the_loss::find(project).into_iter().chain(weight_average::find(project)) {
+    for further in beside_the_loss::find(project)
+        .into_iter()
+        .chain(weight_average::find(project))
+        .chain(in_place::find(project))
+    {
         if found.iter().all(|other| other.at != further.at) {
             found.push(further);
         }
@@ -186,8 +191,14 @@ pub fn update_of(tensor: Node<'_>) -> Option<(Node<'_>, Node<'_>)> {
         .take_while(|call| call.name().ends_with('_'));
     let folds = [api::IN_PLACE, api::IN_PLACE_OF_TWO, api::IN_PLACE_BY_INDEX];
     let call = chain.find(|call| folds.iter().any(|names| call.is_call(names)))?;
-    let is_old_style = call.is_call(api::IN_PLACE_OF_TWO) && call.positional(2).is_some();
-    Some((call, call.positional(if call.is_call(api::IN_PLACE_BY_INDEX) || is_old_style { 2 } else { 0 })?))
+    // Older code gives a factor first: `add_(0.1, x)`, `addcmul_(0.1, x, y)`.
+    let at = match call.name() {
+        "add_" | "sub_" => usize::from(call.positional(1).is_some()),
+        _ if call.is_call(api::IN_PLACE_BY_INDEX) => 2,
+        _ if call.is_call(api::IN_PLACE_OF_TWO) && call.positional(2).is_some() => 2,
+        _ => 0,
+    };
+    Some((call, call.positional(at)?))
 }
 
 pub fn finding<'a>(site: Node<'a>, place: Node<'a>, how: How, fix: Option<Fix>) -> Finding<'a> {

@@ -8,7 +8,7 @@ pub(super) const PAGE: Page = Page {
     summary: "A module's `forward`, or a hook on it, adds a tensor to a list that nothing empties.",
     why: "The list is made once, with the module, and gains an entry on every call for as long as the module \
           lives. While gradients are on, each entry keeps that call's autograd history too.",
-    spared: "A store behind a condition other than `self.training`, such as an option for debugging; a hook that \
+    spared: "A store behind a condition other than `self.training` or a layer's type, such as an option for debugging; a hook that \
              no training follows; plain numbers; and a list that is \
              bounded, emptied, made afresh, or given to other code. A file that imports the module and empties \
              the list is not seen.",
@@ -84,7 +84,13 @@ fn training_hooks<'a>(project: &'a Project) -> Vec<Node<'a>> {
 
 fn adds_on_every_call<'a>(store: &Store<'a>, pass: Node<'a>) -> bool {
     let is_input = |node: &Node| node.is(Kind::Param) && !node.is_self() && node.parent() == Some(pass);
-    let always = |node: Node| node.conditions().all(|test| test.text() == "self.training");
+    // `isinstance(layer, nn.MaxPool1d)` chooses among the layers, and not among the calls.
+    let chooses_layer = |test: Node| {
+        test.is_call(&["isinstance"])
+            && test.positional(1).is_some_and(|class| class.comes_from(&["torch.nn"]))
+    };
+    let always =
+        |node: Node| node.conditions().all(|test| test.text() == "self.training" || chooses_layer(test));
     let is_called =
         |call: &Node<'a>| call.scope() == pass && call.receiver().is_some_and(Node::is_self) && always(*call);
     let method = store.site.scope();

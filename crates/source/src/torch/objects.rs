@@ -75,6 +75,7 @@ impl<'a> Node<'a> {
                 let layer = node.comes_from(&["torch.nn"]) && node.name().starts_with(char::is_uppercase);
                 layer && !node.name().ends_with("Loss") && node.arguments().next().is_some()
                     || node.comes_from(&["torchvision.models"])
+                    || node.loads_for_evaluation()
                     || node.is_call(&["create_model"]) && node.comes_from(&["timm"])
                     || node.is_call(&["from_pretrained"])
                         && node.receiver().is_some_and(|n| api::is_pretrained_model(n.name()))
@@ -104,6 +105,7 @@ impl<'a> Node<'a> {
     pub fn is_only_evaluated(self) -> bool {
         let is_switched = |node: Node<'a>| {
             node.is_call(&["eval"])
+                || node.loads_for_evaluation()
                 || node.is_call(&["from_pretrained"]) && node.comes_from(&["transformers"])
                 || node.is_written()
                     && node
@@ -114,6 +116,10 @@ impl<'a> Node<'a> {
         let has = |name: &&str| self.project.modules().any(|module| module.find(name).next().is_some());
         ![api::BACKWARD, api::ABOUT_GRADIENTS, api::ABOUT_TRAINING].concat().iter().any(has)
             && self.identities().into_iter().any(is_switched)
+    }
+
+    fn loads_for_evaluation(self) -> bool {
+        self.is(Kind::Call) && self.dotted().is_some_and(|it| api::MADE_FOR_EVALUATION.contains(&it.as_str()))
     }
 
     /// Whether iterating over this expression draws batches from a `DataLoader`.
