@@ -31,7 +31,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         .any(|via| matches!(via, Reference::Attribute("__traceback__") | Reference::Variable(_)));
     let caught = || caught_exception(seen, &around, defined).filter(|_| through_traceback);
     caught()
-        .or_else(|| own_hook(seen, &around))
+        .or_else(|| own_hook(seen, plain(name), &around))
         .or_else(|| recursive_function(seen, plain(name), &around, defined))
         .or_else(|| back_reference(seen, plain(name), &around))
         .or_else(|| own_namespace(seen, plain(name)))
@@ -98,8 +98,8 @@ fn caught_exception<'a>(
 }
 
 /// A hook that refers to the module or tensor on which it is registered.
-fn own_hook<'a>(seen: &Seen<'a>, around: &[Reference<'_>]) -> Option<Culprit<'a>> {
-    around.iter().find(|via| via.is_hook_table())?;
+fn own_hook<'a>(seen: &Seen<'a>, name: &str, around: &[Reference<'_>]) -> Option<Culprit<'a>> {
+    let table = around.iter().find(|via| via.is_hook_table())?.name()?;
     let hook = |call: Node<'a>| call.arguments().next();
     let closes_loop = |call: &Node<'a>| {
         let names = |def: &Node| {
@@ -107,7 +107,13 @@ fn own_hook<'a>(seen: &Seen<'a>, around: &[Reference<'_>]) -> Option<Culprit<'a>
         };
         hook(*call).is_some_and(|hook| captures_self(hook) || hook.functions().iter().any(names))
     };
-    let call = seen.project.calls(HOOK_REGISTRARS).into_iter().find(closes_loop)?;
+    let fills_table = |call: &Node| {
+        ["forward", "_pre_"].iter().all(|kind| call.name().contains(kind) == table.contains(kind))
+    };
+    let call = Shortlist::of(seen.project.calls(HOOK_REGISTRARS).into_iter().filter(closes_loop))
+        .prefer(fills_table)
+        .prefer(|call| hook(*call).is_some_and(|hook| hook.functions().iter().any(|def| def.name() == name)))
+        .any()?;
     let fix = hook(call).filter(|hook| captures_self(*hook)).and_then(weakened);
     Some(Culprit::new(call, Advice::WeakenHook, fix.or_else(|| with_detached_tensor(call))))
 }

@@ -185,6 +185,26 @@ impl<'a> Holder<'a> {
         Some(path)
     }
 
+    /// The path through the attribute that `site` fills, if the root is only another name for that, as after
+    /// `errors = model.errors`.
+    pub fn through_attribute(&self, site: Node<'a>) -> Option<HolderPath> {
+        let [variable] = self.objects[0].bindings[..] else { return None };
+        let value =
+            variable.given().filter(|from| from.parts.is_empty() && from.node.is(Kind::Attribute))?.node;
+        let written = value.path();
+        let attribute = |step: &Step| {
+            if let Step::Attribute(name) = step { Some(Link::Attribute((*name).into())) } else { None }
+        };
+        let links: Vec<_> = written.steps.iter().map(attribute).collect::<Option<_>>()?;
+        let mut path =
+            HolderPath { root: self.path.root.clone(), links: [&links[..], &self.path.links].concat() };
+        let (Root::Global { name, .. } | Root::Local { name, .. }) = &mut path.root else { return None };
+        *name = written.base.name().into();
+        let is_filled_there = site.find(value.name()).any(|it| it.is(Kind::Attribute));
+        (is_filled_there && written.base.is(Kind::Name) && written.base.owner() == variable.owner())
+            .then_some(path)
+    }
+
     /// Where an attribute is assigned, on objects that may be of this type.
     fn assignments(&self, name: &str, type_name: &str) -> Vec<Node<'a>> {
         let fits =

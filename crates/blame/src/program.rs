@@ -103,10 +103,9 @@ impl Program {
             Seen::new(project, question.allocations, question.step_loop).with_store(question.stored_at);
         let mut holder = Holder::new(project, question.holder, question.types, question.counts);
         (holder.sizes, holder.dtype) = (question.sizes, question.dtype);
-        let spoken = holder.with_named_default();
         let (culprit, rival) = match question.fault {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
-            Fault::Stale => (stale::culprit(&seen, holder, question.rivals)?, None),
+            Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
             Fault::Leftover => (set_up::leftover(&seen, &holder)?, None),
             Fault::LeftoverView => (lone::view(&seen, &holder)?, None),
@@ -114,6 +113,7 @@ impl Program {
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
         };
+        let spoken = holder.with_named_default().or_else(|| holder.through_attribute(culprit.at.statement()));
         let basis = if seen.saw(culprit.at) { Basis::Observed } else { Basis::Inferred };
         Some(Answer { basis, holder: rival.cloned().or(spoken), ..self.answer(culprit)? })
     }

@@ -129,10 +129,18 @@ pub(crate) fn finished_weights<'a>(
 
 /// A model and its optimizer that one method makes, trains and leaves on its object, before the step loop.
 pub(crate) fn finished_attributes<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let [write] = holder.objects.get(1)?.bindings[..] else { return None };
+    let fields = holder.objects.iter().skip(1).take_while(|it| matches!(it.via, Reference::Attribute(_)));
+    let mut writes = fields.filter_map(|field| field.bindings.first().filter(|_| field.bindings.len() == 1));
+    writes.find_map(|write| left_on_object(seen, *write))
+}
+
+fn left_on_object<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     let method = write.function().filter(|def| !def.backward_passes().is_empty())?;
     // A module saves its children, and a library's class may.
-    if !sets_up(seen, method) || seen.is_in_step(write) || method.class()?.inherits(|base| base != "object") {
+    if !sets_up(seen, method)
+        || seen.is_in_step(write)
+        || method.class()?.inherits(|base| !["object", "abc.ABC"].contains(&base))
+    {
         return None;
     }
     let assigned =
@@ -154,7 +162,7 @@ pub(crate) fn finished_attributes<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> O
                             || group.iter().any(|member| member.statement().value() == Some(to))
                     })
             };
-            read.scope() == method
+            runs_only_for(read.scope(), method)
                 && (read.role() == Role::Callee || read.method_call().is_some_and(keeps_nothing))
         };
         attribute.is_own_attribute()
@@ -168,6 +176,17 @@ pub(crate) fn finished_attributes<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> O
     let attributes = group.iter().map(|it| it.text()).collect::<Vec<_>>().join(", ");
     let edits = method.all(Role::Body).last()?.finished_with(&format!("del {attributes}"));
     Some(Culprit::new(group[0].statement(), Advice::DeleteFinishedAttributes { attributes, names }, edits))
+}
+
+/// Whether this function is the method, or a helper that nothing but the method mentions.
+fn runs_only_for<'a>(function: Node<'a>, method: Node<'a>) -> bool {
+    let mut mentions = function.project.named(Kind::Attribute, function.name()).peekable();
+    function == method
+        || function.is_bound_method()
+            && function.results(Kind::Yield).is_empty()
+            && !sight::may_be_looked_up(function)
+            && mentions.peek().is_some()
+            && mentions.all(|it| it.role() == Role::Callee && it.scope() == method)
 }
 
 /// An optimizer refers to its model's weights, and a scheduler to its optimizer.

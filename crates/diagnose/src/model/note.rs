@@ -1,6 +1,6 @@
 //! What is worth knowing, but is not a problem.
 
-use whyoom_evidence::{Bytes, Device, Gap};
+use whyoom_evidence::{Bytes, Device, Gap, Step};
 use whyoom_knowledge::frameworks::ipython::Kept;
 
 use crate::causes::leak::Harmless;
@@ -26,6 +26,11 @@ pub enum Note {
     CheckpointOnHost(Subject),
     /// A variable that only the code before the steps reads, and that is too small a part of the peak for a finding.
     Leftover(Subject),
+    /// Gradients and optimizer state of the training loop that ended at this step, which stay through the next.
+    TrainingState {
+        subject: Subject,
+        ended: Step,
+    },
     KeptByIpython {
         subject: Subject,
         kept: Kept,

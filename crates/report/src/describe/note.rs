@@ -84,6 +84,15 @@ fn note(note: &Note, names: &Names) -> model::Note {
                 format!("{}, in {}", stale::leftover(subject.memory, subject.bytes), named(subject));
             about(subject, NoteKind::Other, message)
         }
+        Note::TrainingState { subject, ended } => {
+            let message = format!(
+                "{} keeps {} of gradients and optimizer state from the loop that ended at step {ended}. If that model \
+                 trains no more, call its `zero_grad()` and delete its optimizer",
+                subject.memory,
+                size(subject.bytes)
+            );
+            about(subject, NoteKind::Other, message)
+        }
         Note::KeptByIpython { subject, kept } => {
             let (bytes, memory, what) = (size(subject.bytes), subject.memory, named(subject));
             let message =

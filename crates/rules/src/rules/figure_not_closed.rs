@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
     why: "pyplot keeps every figure that it has made until `close` is called, with its canvas and the arrays it \
           shows. `savefig`, `clf` and `del` do not release it.",
     spared: "Figures that a `plt.close` may reach, or that are shown, numbered or given to TensorBoard's \
-             `add_figure` or the like; one that is made only for want of the caller's axes; loops of at most 20 turns, or one pass over a test set that draws every so many batches; and programs that do not import PyTorch.",
+             `add_figure` or the like; one that is made only for want of the caller's axes or of an earlier one, or for a notebook to show; loops of at most 20 turns, or one pass over a test set that draws every so many batches; and programs that do not import PyTorch.",
     patch: "Closes the figure after its last use. Unsafe: a notebook no longer displays it.",
     bad: r#"
 import matplotlib.pyplot as plt
@@ -66,6 +66,8 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let repeats = || chain.iter().any(|&node| node.loops().any(long) || in_hook(node));
         (chain.iter().any(|node| node.uses_torch()) && repeats() || is_for_a_logger(*call))
             && !is_optional(*call)
+            && !is_made_once(*call)
+            && !is_shown_inline(*call)
             && !is_a_sample_of_one_pass(&chain)
             && !is_given_away(*call)
             && releases.iter().all(|release| is_for_another(release) || is_out_of_reach(release))
@@ -83,6 +85,21 @@ fn is_a_sample_of_one_pass(chain: &[Node<'_>]) -> bool {
             .any(|test| each.contains(test) && test.text().contains('%'))
     };
     matches!(loops[..], [each] if !each.trains() && each.value().is_some_and(Node::is_loader) && skips(each))
+}
+
+/// `if not self.window:`, where the same branch sets that attribute.
+fn is_made_once(call: Node<'_>) -> bool {
+    let sets = |tested: Node| {
+        let mut targets =
+            call.statement().rest_of_block().flat_map(|it| it.all(Role::Target)).flat_map(Node::walk);
+        tested.is_own_attribute() && targets.any(|it| it.text() == tested.text())
+    };
+    call.conditions().flat_map(Node::walk).any(sets)
+}
+
+/// A notebook shows and closes its figures when a cell ends.
+fn is_shown_inline(call: Node<'_>) -> bool {
+    call.module().text().contains("%matplotlib inline") && call.scope().calls(&["savefig"]).is_empty()
 }
 
 /// Whether the figure is made only for a caller that brings no axes of its own, or under an option that is off.

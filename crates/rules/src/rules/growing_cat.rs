@@ -100,9 +100,25 @@ pub fn addition<'a>(store: &Store<'a>) -> Option<Node<'a>> {
     branches.find_map(|call| {
         let joins = |node: Node| node.identities().into_iter().any(Node::is_concatenation);
         let operands: Vec<_> = call.arguments().flat_map(super::graph_kept::items).collect();
-        let grows = operands.iter().any(|operand| operand.text() == target.text()) && joins(call);
-        operands.into_iter().find(|operand| operand.text() != target.text()).filter(|_| grows)
+        let grows = operands.iter().any(|operand| is_old_value(*operand, target)) && joins(call);
+        operands.into_iter().find(|operand| !is_old_value(*operand, target)).filter(|_| grows)
     })
+}
+
+/// Whether this is the target, or a variable that has been given it, as by `old = table.get(key, empty)`.
+fn is_old_value<'a>(operand: Node<'a>, target: Node<'a>) -> bool {
+    let entry = |table: Option<Node<'a>>, key: Option<Node<'a>>| {
+        table.zip(key).map(|(table, key)| (table.text(), key.text()))
+    };
+    let is_target = |it: Node<'a>| {
+        it.text() == target.text()
+            || it.is_call(&["get"])
+                && target.is(Kind::Subscript)
+                && entry(it.receiver(), it.positional(0)) == entry(target.value(), target.child(Role::Index))
+    };
+    let given =
+        || operand.reaching().into_iter().filter_map(Node::given).filter(|from| from.parts.is_empty());
+    is_target(operand) || operand.is(Kind::Name) && given().any(|from| is_target(from.node))
 }
 
 pub fn finding<'a>(store: &Store<'a>) -> Finding<'a> {

@@ -35,8 +35,11 @@ pub(super) fn deletable(
         let running = census.step.saturating_add((census.occasion == Occasion::Growth).into());
         during.and_then(|index| cx.phase(index)).is_none_or(|it| running >= it.first_step)
     };
-    let census =
-        cx.censuses.iter().filter(in_time).max_by_key(|census| total(census.holdings.iter().map(weight)));
+    let fullest = |census: &&&Census| total(census.holdings.iter().map(weight));
+    let timely = cx.censuses.iter().filter(in_time).max_by_key(fullest);
+    // A stage that needs no more than the last gets no census of its own.
+    let is_early = timely.is_none() && matches!(stale, Stale::FinishedStage { .. });
+    let census = timely.or_else(|| cx.censuses.iter().max_by_key(fullest).filter(|_| is_early));
     for holding in census.iter().flat_map(|census| &census.holdings).filter(|holding| weight(holding) > 0) {
         let (root, links) = (holding.path.root.clone(), &holding.path.links);
         let in_generator =
@@ -67,17 +70,21 @@ pub(super) fn deletable(
         // That a later stage does not use a variable, and that the next step does not, are two claims.
         let is_attribute = matches!(answer.advice, Advice::DeleteFinishedAttributes { .. });
         let is_stage = is_attribute || matches!(answer.advice, Advice::DeleteFinishedStage { .. });
-        if is_stage != matches!(stale, Stale::FinishedStage { .. }) {
+        // An early census will do only where the source shows that nothing else can have taken the model since.
+        if is_stage != matches!(stale, Stale::FinishedStage { .. }) || is_early && !is_attribute {
             return None;
         }
         if let Advice::DeleteFinishedAttributes { names, .. } = &answer.advice {
             // The object may have more that is still in use.
-            let is_deleted = |holding: &Holding| match holding.path.links.get(variable.links.len()) {
-                Some(Link::Attribute(name)) => names.contains(name),
-                _ => false,
+            let depth = |holding: &Holding| {
+                holding
+                    .path
+                    .links
+                    .iter()
+                    .position(|link| matches!(link, Link::Attribute(name) if names.contains(name)))
             };
-            bytes = total(holder.0.iter().filter(|entry| is_deleted(entry.0)).map(|entry| entry.1));
-            variable.links.extend(main.path.links.get(variable.links.len()).cloned());
+            bytes = total(holder.0.iter().filter(|entry| depth(entry.0).is_some()).map(|entry| entry.1));
+            variable.links = main.path.links[..=depth(main)?].to_vec();
         }
         if let Advice::DeleteCheckpointEntries { keys, .. } = &answer.advice {
             let is_deleted = |link: &Link| matches!(link, Link::Key(key) if keys.contains(key));

@@ -3,8 +3,10 @@
 //! result while its successor is made.
 
 mod deletable;
+mod stages;
 
 use deletable::deletable;
+use stages::{finished_stage, training_state};
 use whyoom_blame::{Fault, Symptom};
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Census, Held, Memory, Phase, PhaseKind, Root, Step};
@@ -61,7 +63,9 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     }
     let here = |finding: &&Finding| finding.memory == memory.device.into();
     if !results.findings.iter().filter(here).any(|finding| finding.growth.is_some()) {
-        results.findings.extend(finished_stage(cx, memory).or_else(|| intermediate(cx, memory)));
+        let stage = finished_stage(cx, memory);
+        results.notes.extend(training_state(cx, memory).filter(|_| stage.is_none()));
+        results.findings.extend(stage.or_else(|| intermediate(cx, memory)));
     }
     if !results.findings.iter().any(|finding| here(&finding)) {
         leftover(cx, memory, results);
@@ -94,38 +98,6 @@ fn is_large(finding: &Finding, memory: &Memory) -> bool {
     let (bytes, peak) =
         (finding.bytes.unwrap_or(0), memory.summit.as_ref().map_or(Bytes::MAX, |it| it.bytes));
     bytes >= GROWTH && share(bytes, peak) >= KEPT_SHARE
-}
-
-/// What one training loop trained, while a later one trains something else.
-fn finished_stage(cx: &Context, memory: &Memory) -> Option<Finding> {
-    let stages = || {
-        cx.process.phases.iter().enumerate().filter(|(_, it)| it.kind == PhaseKind::Training && it.steps > 0)
-    };
-    let (index, last) = stages().max_by_key(|(_, it)| it.first_step)?;
-    let earlier = stages()
-        .map(|(_, it)| it)
-        .filter(|it| it.last_step < last.first_step)
-        .max_by_key(|it| it.last_step)?;
-    let left_over = |block: &Held| match cx.site(block.device, block.stack) {
-        Some(site) if site.last_step <= earlier.last_step && site.live.last() >= block.bytes => {
-            let trained =
-                [Activity::Backward, Activity::OptimizerStep].iter().any(|&it| cx.is_doing(site.stack, it));
-            // The next stage's own model is built within the last step of this one.
-            let was_there = site.last_step <= earlier.first_step;
-            if trained {
-                block.bytes
-            } else if was_there {
-                block.parameters
-            } else {
-                0
-            }
-        }
-        _ => 0,
-    };
-    let stale = Stale::FinishedStage { ended: earlier.last_step };
-    let found = deletable(cx, memory, &stale, Some(index as u32), left_over);
-    let bytes = Some(total(found.iter().filter_map(|finding| finding.bytes)));
-    Some(Finding { bytes, ..found.into_iter().next()? }).filter(|finding| is_large(finding, memory))
 }
 
 fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
@@ -249,42 +221,4 @@ fn last_result(cx: &Context, memory: &Memory) -> Option<Finding> {
         Finding { problem: stale(others, with_grad.is_some()).into(), bytes: Some(bytes), ..largest };
     with_grad.into_iter().for_each(|answer| cx.adopt(&mut finding, answer));
     Some(finding)
-}
-
-#[cfg(test)]
-mod tests {
-    use whyoom_evidence::{Link, Moment, Site};
-
-    use super::*;
-    use crate::fixtures::Recording;
-
-    const STAGES: &str = "import torch
-first = torch.nn.Linear(8, 8)
-for x in data:
-    first(x).sum().backward()
-second = torch.nn.Linear(8, 8)
-for x in data:
-    second(x).sum().backward()
-";
-
-    #[test]
-    fn a_finished_stages_model_is_stale_unless_the_next_stage_uses_it() {
-        let with = |source: &str| {
-            let mut recording = Recording::of(&[(PhaseKind::Training, 20); 2]).with_source(source);
-            let loops = [recording.stack(3), recording.stack(6)];
-            recording.process().phases.iter_mut().zip(loops).for_each(|(phase, stack)| phase.stack = stack);
-            let built = recording.site(2, |_| 100);
-            *built = Site { first_step: 0, last_step: 0, active_steps: 1, ..built.clone() };
-            let model = recording.held_in("first", 100);
-            (model.path.links, model.blocks[0].parameters) =
-                (vec![Link::Attribute("weight".into())], 100 * MIB);
-            recording.process().censuses[0].step = 25;
-            recording.memory().summit = Some(Moment { bytes: 200 * MIB, ..Moment::default() });
-            recording.diagnosis().findings
-        };
-        let found = with(STAGES).remove(0);
-        assert_eq!(found.problem, Stale::FinishedStage { ended: 20 }.into());
-        assert_eq!((found.bytes, found.blamed_at().unwrap().line), (Some(100 * MIB), 2));
-        assert_eq!(with(&STAGES.replace("second(x)", "second(first(x))")), []);
-    }
 }

@@ -64,6 +64,13 @@ fn ends_with_step<'a>(store: &Store<'a>, parts: Node<'a>) -> bool {
     let is_over_batches = |outer: Node| {
         outer.is(Kind::For) && outer.value().is_some_and(|it| it.is_loader() && !it.is_call(&["items"]))
     };
+    // `for i in range(len(critics)): critics[i].zero_grad()` goes over models, and so does a loop over optimizers.
+    let is_over_models = || {
+        let counter = parts.child(Role::Target).map(Node::text);
+        let mut stepped = parts.calls(&["step", "zero_grad"]).into_iter().filter_map(Node::receiver);
+        stepped.any(|it| it.child(Role::Index).map(Node::text) == counter)
+    };
+    let is_named = is_named || is_over_models();
     match parts.loops().next() {
         Some(outer) => (is_named || is_over_batches(outer)) && !store.outlives_turn_of(outer),
         None => is_named && parts.function().is_some_and(|def| !store.outlives_turn_of(def)),
