@@ -60,6 +60,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             || !loop_node.evaluation_switches().is_empty();
         if piles_up(&store, loop_node)
             && !store.place.feeds_backward()
+            && !is_state_of_result(&store)
             && (!escapes || done_with || loop_node.only_evaluates())
         {
             let is_private = || store.place.outermost().is(Kind::Name) && !store.place.is_handed_on();
@@ -89,6 +90,22 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         }
     }
     found
+}
+
+/// Whether a list's last entry goes into the pass that makes the next, and the function returns something else of
+/// that pass. A learned optimizer's states are such, and its caller trains through them.
+fn is_state_of_result(store: &Store<'_>) -> bool {
+    let passes = store.value.identities().into_iter().filter_map(Node::given).map(|from| from.node);
+    let mut passes = passes.filter(|pass| pass.is_forward_pass() && store.how == How::Add);
+    passes.any(|pass| {
+        let uses = || pass.dependents(Node::may_lead_to_backward).into_iter();
+        store.place.reads().iter().any(|read| pass.contains(*read))
+            && uses().any(|it| {
+                it.is(Kind::Return)
+                    && it.scope() == pass.scope()
+                    && it.find(store.place.name()).next().is_none()
+            })
+    })
 }
 
 /// The parts of a stored value that bring a graph into something that grows.

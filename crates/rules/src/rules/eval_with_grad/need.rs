@@ -54,10 +54,10 @@ fn decides_about_gradients(pass: Node<'_>) -> bool {
     pass.targets().iter().any(switches) || pass.reach().iter().any(takes_one)
 }
 
-/// Where several results are unpacked, one that is used must be known to have a graph.
+/// Where several results of the program's own model are unpacked, one that is used must be known to have a graph.
 pub(super) fn gives_graph(pass: Node<'_>) -> bool {
     let targets = pass.under(Kind::Assign, Role::Value).and_then(|assignment| assignment.child(Role::Target));
-    targets.filter(|targets| targets.is(Kind::Tuple)).is_none_or(|targets| {
+    targets.filter(|targets| targets.is(Kind::Tuple) && !pass.targets().is_empty()).is_none_or(|targets| {
         targets.children().any(|target| !target.reads().is_empty() && target.carries_graph())
     })
 }
@@ -79,7 +79,10 @@ pub(super) fn keeps_history(node: Node<'_>) -> bool {
 /// Whether something that this code computes goes into a backward pass, as a student's loss does beside its
 /// teacher's labels.
 pub(super) fn is_trained_on(code: Node<'_>) -> bool {
-    stored_values(code).any(|value| value.dependents(keeps_history).into_iter().any(Node::is_backward))
+    let is_plain = |value: &Node| value.is_scalar() || value.is_call(&["iter"]) && value.is_loader();
+    stored_values(code)
+        .filter(|value| !is_plain(value))
+        .any(|value| value.dependents(keeps_history).into_iter().any(Node::is_backward))
 }
 
 pub(super) fn stored_values(code: Node<'_>) -> impl Iterator<Item = Node<'_>> {
