@@ -41,3 +41,10 @@ def test_a_model_that_is_still_run_gets_only_a_note_on_its_training_state(shop):
     report = shop.diagnose(PROGRAM.replace("head(x)", used)).report
     assert report["verdict"] == "healthy"
     assert any("48 MiB of gradients and optimizer state" in note["message"] for note in report["notes"])
+
+
+def test_gradients_that_are_zeroed_in_place_are_not_left_behind(shop):
+    program = PROGRAM.replace("zero_grad()", "zero_grad(set_to_none=False)")
+    report = shop.diagnose(program.replace("head(x).sum().backward()", "method.pretrainer.learn(x)")).report
+    assert report["verdict"] == "healthy"
+    assert not any("optimizer state" in note["message"] for note in report["notes"])

@@ -171,6 +171,15 @@ impl Program {
         self.project().calls_of(&last_parts).into_iter().filter(matches).map(Spot::of).collect()
     }
 
+    /// Whether the program may zero its gradients in place, so that old ones are still in use.
+    pub fn reuses_gradients(&self) -> bool {
+        let project = self.project();
+        let is_kept = |call: &Node| call.argument(0, "set_to_none").is_some_and(|it| it.text() != "True");
+        let is_gradient = |call: &Node| call.receiver().is_some_and(|it| it.find("grad").next().is_some());
+        project.calls(&["zero_grad"]).iter().any(is_kept)
+            || project.calls(&["zero_", "fill_"]).iter().any(is_gradient)
+    }
+
     /// Where the holder's container is made.
     pub fn created_at(&self, holder: &HolderPath) -> Option<Spot> {
         Holder::new(self.project(), holder, &[], &[]).creation().map(|store| Spot::of(store.site))

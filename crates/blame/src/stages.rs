@@ -184,9 +184,15 @@ fn runs_only_for<'a>(function: Node<'a>, method: Node<'a>) -> bool {
     function == method
         || function.is_bound_method()
             && function.results(Kind::Yield).is_empty()
+            && !function.name().starts_with("__")
             && !sight::may_be_looked_up(function)
+            && function.project.texts(function.name()).next().is_none()
             && mentions.peek().is_some()
-            && mentions.all(|it| it.role() == Role::Callee && it.scope() == method)
+            && mentions.all(|it| {
+                it.role() == Role::Callee
+                    && it.scope() == method
+                    && !it.ancestors().any(|it| it.is(Kind::Generator))
+            })
 }
 
 /// An optimizer refers to its model's weights, and a scheduler to its optimizer.

@@ -181,7 +181,7 @@ fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
     };
     let is_plain = class.all(Role::Argument).all(|base| base.text() == "object")
         && class.walk().filter(|it| it.is_self()).all(stays_inside)
-        && class.walk().all(|it| !it.is(Kind::Yield))
+        && class.walk().all(|it| !matches!(it.kind(), Kind::Yield | Kind::Generator))
         && sight::reads_of_value(attribute).is_some()
         && uses.iter().all(|read| read.method_call().is_some());
     sight::last_use(statement, &uses).filter(|_| is_plain)?.finished_with(&format!(

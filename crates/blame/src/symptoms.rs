@@ -92,9 +92,9 @@ fn autocast_cache<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
         None => seen.allocating.iter().flatten().any(|line| line.loops().any(|step| spans(block, step))),
     };
     let mut blocks = autocast_around_loop::caching_blocks(seen.project).into_iter();
-    let (call, block) = blocks
+    let (call, _) = blocks
         .find(|&(_, block)| spans_steps(block) && (seen.allocating.is_empty() || seen.allocates_in(block)))?;
-    Some(Culprit::of_rule(autocast_around_loop::finding(call, block), Advice::DisableAutocastCache))
+    Some(Culprit::of_rule(autocast_around_loop::finding(call), Advice::DisableAutocastCache))
 }
 
 /// The symptom's stack is the one allocating stack of `seen`.

@@ -11,8 +11,8 @@ pub(super) const PAGE: Page = Page {
           stay until then, and no Python object refers to them.",
     spared: "A block with `cache_enabled`, a loop that calls `torch.clear_autocast_cache()`, and a loop whose \
              inputs need no gradient.",
-    patch: "Adds `cache_enabled=False`. Safe, unless an optimizer steps inside the block: the cache was then \
-            also hiding its updates from the forward pass.",
+    patch: "Adds `cache_enabled=False`. Unsafe: the cache also hides updates of the weights from the forward \
+            pass, and a weight that is used twice gets a gradient that is rounded otherwise.",
     bad: r#"
 import torch
 
@@ -48,7 +48,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             .filter(|loop_node| !over_weights(loop_node))
             .any(|loop_node| loop_node.trains() && loop_node.walk().any(makes_leaf))
     };
-    caching_blocks(project).into_iter().filter(leaks).map(|(call, block)| finding(call, block)).collect()
+    caching_blocks(project).into_iter().filter(leaks).map(|(call, _)| finding(call)).collect()
 }
 
 /// Each `autocast` call whose cache is on and never cleared, with the block or function that it covers.
@@ -73,8 +73,7 @@ pub fn caching_blocks(project: &Project) -> Vec<(Node<'_>, Node<'_>)> {
     blocks.filter(|(_, block)| !cleared.iter().any(|call| block.runs(*call))).collect()
 }
 
-pub fn finding<'a>(call: Node<'a>, block: Node<'a>) -> Finding<'a> {
-    let safe = block.reach().iter().all(|code| code.calls(&["step"]).is_empty());
+pub fn finding(call: Node<'_>) -> Finding<'_> {
     let edit = match call.keyword("cache_enabled") {
         Some(value) => Some(value.replaced("False")),
         None => call.with_keyword("cache_enabled=False"),
@@ -84,6 +83,6 @@ pub fn finding<'a>(call: Node<'a>, block: Node<'a>) -> Finding<'a> {
         message: "this autocast block spans the whole loop, and its cache keeps every input that requires a gradient".into(),
         label: "its cast cache is emptied only when this block ends",
         advice: "pass `cache_enabled=False`, or enter autocast inside the loop, once per step".into(),
-        fix: edit.map(|edit| Fix { edits: vec![edit], safe }),
+        fix: edit.map(|edit| Fix::unsure(vec![edit])),
     }
 }

@@ -85,6 +85,17 @@ fn last_use(variable: Node<'_>) -> Option<Node<'_>> {
     if uses.iter().any(|node| node.scope() != variable.scope()) || variable.owner() != variable.scope() {
         return None;
     }
+    // A later turn of a loop may need what an earlier one loaded, and `locals()` reads every variable.
+    let is_carried = |read: &Node| {
+        !read.is_written()
+            && read.loops().any(|each| each.contains(variable))
+            && !variable.always_runs_before(*read)
+    };
+    if variable.mentions().iter().any(is_carried)
+        || variable.scope().calls(&["locals"]).iter().any(|it| variable.precedes(*it))
+    {
+        return None;
+    }
     let last = uses.into_iter().max()?;
     let outer_loop = last.loops().filter(|cycle| !cycle.contains(variable)).last();
     let mut statement = outer_loop.unwrap_or(last).statement();
@@ -101,7 +112,13 @@ pub fn finding(variable: Node<'_>) -> Finding<'_> {
     let name = variable.name();
     let fix = last_use(variable).filter(|last| last.backward_passes().is_empty()).and_then(|last| {
         let bound = |part: &Node| *part == variable || part.always_runs_before(last) || *part == last;
-        let names: Vec<_> = sharers(variable).into_iter().filter(bound).map(Node::name).collect();
+        let is_deleted =
+            |part: &Node| part.mentions().iter().any(|it| it.under(Kind::Delete, Role::Target).is_some());
+        let names: Vec<_> = sharers(variable)
+            .into_iter()
+            .filter(|it| bound(it) && (*it == variable || !is_deleted(it)))
+            .map(Node::name)
+            .collect();
         let certain = variable.always_runs_before(last) || variable.statement() == last;
         let line = if certain {
             format!("del {}", names.join(", "))

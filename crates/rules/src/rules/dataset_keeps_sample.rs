@@ -12,7 +12,8 @@ pub(super) const PAGE: Page = Page {
           `empty_cache()` in the loop can free it.",
     spared: "A record that is copied first, one that comes from another dataset, a store that is guarded by a \
              test for its entry or by an option (a deliberate cache), and values that are not tensors, arrays or images.",
-    patch: "Copies the record. Safe when nothing else in the file reads the stored entry from the dataset.",
+    patch: "Copies the record. Safe when nothing else in the file reads the stored entry from the dataset, and no entry \
+            is meant to last from one visit to the next.",
     bad: r#"
 import torch
 from torch.utils.data import Dataset
@@ -171,8 +172,30 @@ pub fn fix<'a>(store: &Store<'a>, path: &Path<'a>, is_dict: bool) -> Option<Fix>
         store.target().is_some_and(|entry| entry.reads().iter().any(|read| !store.site.precedes(*read)));
     Some(Fix {
         edits,
-        safe: depth == 0 && !is_reread && !is_guarded(store) && reads.iter().all(only_counted),
+        safe: depth == 0
+            && !is_reread
+            && !has_lasting_entries(store)
+            && !is_guarded(store)
+            && reads.iter().all(only_counted),
     })
+}
+
+/// Whether the record may carry anything from one visit to the next: it is asked what it has, or an entry is
+/// written under a condition or from its old value.
+fn has_lasting_entries(store: &Store<'_>) -> bool {
+    let carries = |read: Node| match read
+        .under(Kind::Subscript, Role::Value)
+        .or(read.under(Kind::Attribute, Role::Value))
+    {
+        Some(entry) if entry.is_written() => {
+            entry.statement().is(Kind::AugAssign)
+                || entry.conditions().next().is_some()
+                || entry.reads().iter().any(|it| !entry.statement().precedes(*it))
+        }
+        Some(entry) => entry.role() == Role::Callee,
+        None => read.parent().is_some_and(|it| it.is(Kind::Test)) || read.passed_to().is_some(),
+    };
+    store.container().is_none_or(|record| record.reads().into_iter().any(carries))
 }
 
 /// For `self.records[i]["image"] = …`, where the record has no variable yet.

@@ -1,14 +1,15 @@
 mod need;
 mod passes;
+mod patch;
 
-use whyoom_knowledge::api;
-use whyoom_source::{Kind, Node, Project, Role};
+use whyoom_source::{Node, Project, Role};
 
-use self::need::{is_trained_on, is_unneeded, stored_values};
+use self::need::is_unneeded;
 use self::passes::{
     block, direct_passes, pass_in_evaluation, pass_in_helper, pass_in_inference, pass_in_other_method,
     switched_model,
 };
+use self::patch::fix;
 use super::{Finding, Page};
 use crate::Fix;
 
@@ -22,9 +23,10 @@ pub(super) const PAGE: Page = Page {
              Lightning's evaluation hooks; frozen models; functions and models that take gradients, or give forces; and a single forward \
              pass in a test, a constructor or a file that does not train, unless a class detaches its result or carries it on. A decorator that cannot be read is taken to \
              turn gradients off.",
-    patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on. Safe when the loop calls the model itself, the model is built in the project \
-            and has no attention layer of torch's (those switch kernels), nothing calls `autograd.grad`, and no \
-            result leaves with its history.",
+    patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on. \
+            Safe when the loop calls the model itself and nothing that cannot be followed; the model is built in the \
+            project, stores nothing on itself and has no LSTM or attention layer of torch's (those switch kernels); \
+            nothing calls `autograd.grad`, `register_hook` or `retain_grad`; and no result leaves with its history.",
     bad: r#"
 import torch
 
@@ -109,27 +111,4 @@ fn finding<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Finding<'a> 
         advice: "evaluate under `torch.no_grad()`; `.eval()` alone does not turn autograd off".into(),
         fix: fix(pass, block, model),
     }
-}
-
-fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Option<Fix> {
-    let block = [block, pass.statement()].into_iter().find(|code| !is_trained_on(*code))?;
-    // A generator that is suspended inside the block would leave gradients off for its caller.
-    if block.walk().any(|node| node.is(Kind::Yield)) {
-        return None;
-    }
-    let (torch, mut edits) = pass.importing("torch")?;
-    edits.extend(block.nested_in(&format!("with {torch}.no_grad():"))?);
-    let built_here = !model.classes().is_empty()
-        || model.identities().iter().any(|node| node.is(Kind::Call) && node.comes_from(&["torch.nn"]));
-    let mut results = stored_values(block).filter(|value| value.carries_graph()).chain([pass]);
-    let leaves = results.any(|result| {
-        let uses = result.dependents(|node| !node.ends_history());
-        uses.iter().any(|node| node.is(Kind::Return) && node.scope() == pass.scope())
-    });
-    Some(Fix {
-        edits,
-        safe: built_here
-            && !leaves
-            && pass.project.calls(&[api::FAST_PATH_LAYERS, &["grad"]].concat()).is_empty(),
-    })
 }

@@ -129,7 +129,8 @@ fn runs_in_every_epoch<'a>(update: Node<'a>, made: Node<'a>) -> bool {
     let in_metric = update.function().is_some_and(|def| def.name() == "update")
         && update.class().is_some_and(|class| class.inherits(|base| base.starts_with("torchmetrics.")));
     match update.step_loop() {
-        _ if in_metric || update.scope().name() == "forward" => is_made_once,
+        _ if in_metric => is_made_once,
+        None if update.scope().name() == "forward" => is_made_once && update.scope().callers().is_empty(),
         Some(hook) if hook.is(Kind::Def) => is_made_once && api::EPOCH_HOOKS.contains(&hook.name()),
         Some(steps) => steps.call_chain().into_iter().flat_map(Node::loops).any(|epochs| !epochs.runs(made)),
         None => false,

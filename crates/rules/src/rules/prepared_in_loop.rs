@@ -1,5 +1,5 @@
 use whyoom_knowledge::api;
-use whyoom_source::{Kind, Node, Project};
+use whyoom_source::{Kind, Node, Project, Role};
 
 use super::{Finding, Page};
 
@@ -67,7 +67,8 @@ fn piles_up(call: Node<'_>) -> bool {
         chain
             .iter()
             .flat_map(|it| it.conditions())
-            .any(|test| each.runs(test) && test.text().contains("None"))
+            .any(|test| each.runs(test) && ["None", "=="].iter().any(|sign| test.text().contains(sign)))
+            || each.all(Role::Body).any(|it| it.text() == "break")
     };
     // A loop over the parts of one job, such as its encoders or test sets, collects what it prepares.
     let is_collected = || {

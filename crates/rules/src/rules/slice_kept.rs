@@ -11,7 +11,7 @@ pub(super) const PAGE: Page = Page {
           share it too. Keeping one token's vector keeps the whole sequence.",
     spared: "Slices that are copied or computed with; `.cpu()` in a file that uses CUDA; and slices not known \
              to drop a sequence dimension, such as one column of two scores.",
-    patch: "Adds `.clone()`, or `.copy()` for an array. Safe.",
+    patch: "Adds `.clone()`, or `.copy()` for an array. Safe unless the base is changed in place.",
     bad: r#"
 import torch
 
@@ -48,11 +48,27 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         };
         if store.outlives_turn_of(loop_node) && !store.place.is_bounded() && !store.place.feeds_backward() {
             let mut kept = finding(store.site, view, view.is_array());
-            kept.fix = kept.fix.map(|fix| Fix { safe: view.is_array() || is_from_model(view), ..fix });
+            kept.fix = kept.fix.map(|fix| Fix {
+                safe: (view.is_array() || is_from_model(view)) && !is_changed_in_place(view),
+                ..fix
+            });
             found.push(kept);
         }
     }
     found
+}
+
+/// Whether the base is written into, which a view would show and a copy would not.
+fn is_changed_in_place(view: Node<'_>) -> bool {
+    let changes = |mention: &Node| {
+        let part = std::iter::successors(Some(*mention), |it| it.under(Kind::Subscript, Role::Value))
+            .last()
+            .unwrap_or(*mention);
+        part.under(Kind::AugAssign, Role::Target).is_some()
+            || part != *mention && part.is_written()
+            || part.method_call().is_some_and(|call| call.name().ends_with('_'))
+    };
+    view.viewed().is_some_and(|slice| slice.outermost().mentions().iter().any(changes))
 }
 
 /// Whether this is a part of a model's result, with no call on the way that may have made an array of it.

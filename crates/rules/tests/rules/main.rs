@@ -178,6 +178,18 @@ fn safe_patches_do_not_break_the_program() {
 }
 
 #[test]
+fn programs_that_a_patch_would_change_are_left_alone() {
+    const START: &str = "import torch, torch.nn as nn, torch.nn.functional as F\n\
+                         from torch.utils.data import DataLoader, Dataset, TensorDataset\n\
+                         loader = DataLoader(TensorDataset(torch.randn(120, 8), torch.randint(0, 2, (120,))))\n";
+    let whole =
+        programs(include_str!("programs/unsafe.txt")).map(|(name, text)| (name, START.to_owned() + text));
+    let changed: Vec<_> =
+        whole.filter(|(_, text)| fixed(text, false) != *text).map(|(name, _)| name).collect();
+    assert_eq!(changed, [""; 0]);
+}
+
+#[test]
 fn rules_flag_the_marked_lines_and_patches_cure_them() {
     let (mut patches, mut wrong) = (String::new(), Vec::new());
     for (name, text) in [include_str!("programs/rules.txt"), include_str!("programs/flows.txt")]

@@ -1,6 +1,7 @@
 //! What Python's own rules say about a project. Each module adds questions to [`Node`](crate::Node).
 
 mod calls;
+mod dependents;
 mod flow;
 mod imports;
 mod names;

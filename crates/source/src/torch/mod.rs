@@ -2,6 +2,7 @@
 
 mod autograd;
 mod guards;
+mod history;
 mod losses;
 mod objects;
 mod steps;

@@ -66,8 +66,11 @@ pub(super) fn training_state(cx: &Context, memory: &Memory) -> Option<Note> {
     let at = cx.line_of(gradients.stack).map(|line| line.at);
     let subject =
         Subject { memory: memory.device.into(), process: cx.process_kind(), bytes, at, holder: None };
-    (is_idle && bytes >= GROWTH && share(bytes, memory.summit.as_ref()?.bytes) >= KEPT_SHARE)
-        .then_some(Note::TrainingState { subject, ended: earlier.last_step })
+    (is_idle
+        && bytes >= GROWTH
+        && share(bytes, memory.summit.as_ref()?.bytes) >= KEPT_SHARE
+        && !cx.program.reuses_gradients())
+    .then_some(Note::TrainingState { subject, ended: earlier.last_step })
 }
 
 #[cfg(test)]

@@ -75,16 +75,3 @@ pub(super) fn mentions_gradients(code: Node<'_>) -> bool {
 pub(super) fn keeps_history(node: Node<'_>) -> bool {
     !node.ends_history() || node.is_backward() || node.name() == "backward"
 }
-
-/// Whether something that this code computes goes into a backward pass, as a student's loss does beside its
-/// teacher's labels.
-pub(super) fn is_trained_on(code: Node<'_>) -> bool {
-    let is_plain = |value: &Node| value.is_scalar() || value.is_call(&["iter"]) && value.is_loader();
-    stored_values(code)
-        .filter(|value| !is_plain(value))
-        .any(|value| value.dependents(keeps_history).into_iter().any(Node::is_backward))
-}
-
-pub(super) fn stored_values(code: Node<'_>) -> impl Iterator<Item = Node<'_>> {
-    code.walk().flat_map(Node::stores).map(|store| store.value)
-}

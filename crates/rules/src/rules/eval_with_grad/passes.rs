@@ -40,7 +40,7 @@ pub(super) fn direct_passes<'a>(switch: Node<'a>, model: Node<'a>) -> Vec<Node<'
 fn runs_layers(call: Node<'_>) -> bool {
     let methods = call.targets();
     if call.is_forward_pass() || methods.is_empty() {
-        return (call.is_forward_pass() || call.is_call(api::COMPUTING_METHODS)) && gives_graph(call);
+        return (is_learned(&call) || call.is_call(api::COMPUTING_METHODS)) && gives_graph(call);
     }
     let runs_one = |method: &Node| {
         let calls = closure(*method, |code| match code.kind() {
@@ -48,13 +48,30 @@ fn runs_layers(call: Node<'_>) -> bool {
             _ if code.is_forward_pass() => Vec::new(),
             _ => code.targets(),
         });
-        let is_learned =
-            |pass: &Node| pass.is_forward_pass() && !pass.callee().is_some_and(Node::may_be_frozen);
         method.class().is_some_and(Node::is_module_class)
             && calls.iter().any(is_learned)
+            && !calls.iter().filter(|it| is_learned(it)).any(|pass| is_kept_for_backward(*pass))
             && !calls.into_iter().any(|it| it.is(Kind::Def) && mentions_gradients(it))
     };
     methods.iter().all(runs_one)
+}
+
+/// Whether this is a call of a layer that has weights to learn.
+fn is_learned(pass: &Node<'_>) -> bool {
+    let has_none = |made: &Node| {
+        api::WEIGHTLESS_LAYERS.iter().any(|word| made.is(Kind::Call) && made.name().contains(word))
+    };
+    pass.is_forward_pass()
+        && pass
+            .callee()
+            .is_some_and(|layer| !layer.may_be_frozen() && !layer.identities().iter().any(has_none))
+}
+
+/// Whether a method puts this result by, for another to train on.
+fn is_kept_for_backward(pass: Node<'_>) -> bool {
+    pass.dependents(|it| keeps_history(it) && it.under(Kind::Return, Role::Value).is_none())
+        .into_iter()
+        .any(Node::is_backward)
 }
 
 /// The calls that this function or module makes outside any switch.
@@ -87,8 +104,13 @@ pub(super) fn pass_in_evaluation(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>,
     let def =
         steps.function().filter(|_| steps.is(Kind::For) && steps.value().is_some_and(Node::is_loader))?;
     let is_named = def.name().split('_').any(|word| EVALUATION_WORDS.contains(&word));
-    // With no switch to go by, nothing may be out of sight: not its callers, nor what a context manager does.
-    let is_in_sight = || !def.callers().is_empty() && def.walk().all(|it| !it.is(Kind::With));
+    // With no switch to go by, nothing may be out of sight: not its callers, what a context manager does,
+    // or which weights are frozen.
+    let is_in_sight = || {
+        !def.has_unseen_callers()
+            && !steps.project.mentions(".requires_grad")
+            && def.walk().all(|it| !it.is(Kind::With))
+    };
     if !is_named
         || may_train(def)
         || !def.calls(&["eval"]).is_empty()
