@@ -164,6 +164,20 @@ def test_a_sparse_tensor_answers_for_its_values(shop):
     ]
 
 
+def test_arrays_that_are_made_and_freed_once_after_the_last_step_get_a_note(shop):
+    program = """
+        import numpy, torch
+
+        model = torch.nn.Linear(8, 8)
+        for step in range(24):
+            model(torch.ones(4, 8)).sum().backward()
+        print(numpy.ones(20 << 20).sum())
+    """
+    report = shop.diagnose(program).report
+    assert report["verdict"] == "healthy"
+    assert any("once held 160 MiB more" in note["message"] for note in report["notes"]), report["notes"]
+
+
 def test_arrays_that_a_few_steps_make_and_free_are_a_spike(shop):
     program = """
         import numpy, torch

@@ -367,3 +367,16 @@ def test_a_copy_that_contains_the_last_copy_is_a_leak(shop):
         "model.backup.table",
         "model.backup = copy.deepcopy(model)",
     )
+
+
+def test_a_loops_variable_over_the_holder_is_no_second_leak(shop):
+    program = """
+        totals = {}
+        for step in range(80):
+            totals[step % 2] = totals.get(step % 2, 0) + model(torch.ones(1024, 8)).exp().mean()
+            if step % 8 == 7:
+                for total in totals.values():
+                    print(total.item())
+    """
+    [finding] = shop.diagnose(START + program.replace("\n        ", "\n    ")).report["findings"]
+    assert "totals" in finding["holder"] and finding["blame_basis"] == "observed"

@@ -21,8 +21,10 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
     let is_private =
         reads.iter().all(|read| read.scope() == store.site.scope() || is_counted(read) || !read.may_run());
     // Computing a value again must give the same value.
-    let made: Vec<_> =
-        store.value.dependencies().into_iter().filter(|it| it.scope() == store.site.scope()).collect();
+    // A draw that the key is made of is the same whenever the key is.
+    let in_key = store.place.child(Role::Index).map(Node::dependencies).unwrap_or_default();
+    let is_open = |it: &Node| it.scope() == store.site.scope() && !in_key.contains(it);
+    let made: Vec<_> = store.value.dependencies().into_iter().filter(is_open).collect();
     let is_seeded_here = |draw: &Node| {
         let sources = draw.keyword("generator").map(Node::identities).unwrap_or_default();
         sources.iter().any(|it| it.is_call(api::SEEDS) && it.statement().parent() == store.site.parent())

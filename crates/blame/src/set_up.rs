@@ -69,7 +69,10 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
         && !class.inherits(may_read_it);
     let advice = Advice::DeleteIntermediate { attribute: write.excerpt() };
     let edits = method.all(Role::Body).last()?.finished_with(&format!("del {}", write.text()));
-    is_unused.then(|| Culprit::new(write.statement(), advice, edits))
+    // An empty container is not what takes the room.
+    let is_empty = write.given().is_some_and(|from| from.node.is_blank());
+    let filled = reads.iter().copied().find(|read| is_empty && uses::adds(*read));
+    is_unused.then(|| Culprit::new(filled.unwrap_or(write).statement(), advice, edits))
 }
 
 /// A variable that is made and used up before the step loop starts, in a function or module that lasts as long as that loop.

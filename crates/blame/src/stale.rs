@@ -164,31 +164,22 @@ fn kept_on_object<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a
     Some(Culprit::new(attribute.statement(), advice, edits))
 }
 
-/// For a constructor's attribute: clears it where the object is made, if that block alone uses the object, and
-/// only to call its methods.
+/// For a constructor's attribute: lets go of the whole object, if only the block that makes it uses it.
 fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
     let constructor =
         attribute.function().filter(|def| def.name() == "__init__" && attribute.is_own_attribute())?;
+    // A module is saved with its parent.
+    constructor.class().filter(|class| !class.inherits(|base| base != "object"))?;
     let [made] = constructor.callers()[..] else { return None };
     let statement = made.under(Kind::Assign, Role::Value).filter(|it| it.all(Role::Target).count() == 1)?;
-    let (owner, class) = (statement.child(Role::Target)?, constructor.class()?);
-    let uses = sight::reads_of_value(owner)?;
-    let stays_inside = |own: Node| {
-        let member = own.under(Kind::Attribute, Role::Value);
-        own.is(Kind::Param)
-            || own.scope().scope() == class
-                && member.is_some_and(|it| it.role() == Role::Callee || class.method(it.name()).is_none())
+    let owner = statement.child(Role::Target)?;
+    let reads = sight::reads_of_value(owner)?;
+    let is_used_up = |read: &Node| {
+        let call = read.method_call().or(read.passed_to());
+        call.is_some_and(|call| call.under(Kind::Effect, Role::Value).is_some() && call.stores().is_empty())
+            && (read.method_call().is_some() || !sharing::may_be_kept(*read))
     };
-    let is_plain = class.all(Role::Argument).all(|base| base.text() == "object")
-        && class.walk().filter(|it| it.is_self()).all(stays_inside)
-        && class.walk().all(|it| !matches!(it.kind(), Kind::Yield | Kind::Generator))
-        && sight::reads_of_value(attribute).is_some()
-        && uses.iter().all(|read| read.method_call().is_some());
-    sight::last_use(statement, &uses).filter(|_| is_plain)?.finished_with(&format!(
-        "{}.{} = None",
-        owner.text(),
-        attribute.name()
-    ))
+    cleared(owner, &reads).filter(|_| reads.iter().all(is_used_up))
 }
 
 /// Sets this place to `None` after the last of its reads, if the block that fills it has them all.

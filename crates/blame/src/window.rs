@@ -209,7 +209,11 @@ pub(crate) fn keep_newest(store: &Store<'_>, count: &str) -> Option<Vec<Edit>> {
         false => format!("del {list}[:-{count}]"),
     };
     let appends = store.site.is_call(&["append", "extend"]) || store.site.is(Kind::AugAssign);
-    Some(vec![after(store).filter(|_| appends)?.followed_by(&lines)?])
+    // A lambda has no room for a statement, but one that each step makes can be trimmed beside that.
+    let lambda = Some(store.site.scope()).filter(|it| it.is(Kind::Lambda) && store.place.is_own_attribute());
+    let beside = lambda.filter(|it| it.scope().is(Kind::Def) && it.repeats()).map(Node::statement);
+    let statement = after(store).or(beside.filter(|it| it.is(Kind::Effect)));
+    Some(vec![statement.filter(|_| appends)?.followed_by(&lines)?])
 }
 
 /// The list may be sorted after each entry is added.

@@ -54,10 +54,10 @@ impl TemporaryCounter {
         }
     }
 
-    /// Of the ticks before this one.
+    /// With this tick as far as it has come, since the last never ends.
     pub fn summary(&self, tick: Step, most_resident: Bytes) -> Temporaries {
         let mut ended = TemporaryCounter { live: self.live.clone(), sites: self.sites.clone(), ..*self };
-        ended.move_to(tick);
+        ended.move_to(tick + 1);
         match ended.sites.is_empty() {
             true => Temporaries::default(),
             false => Temporaries { sites: ended.sites, ticks: tick, most_resident },
@@ -80,7 +80,7 @@ mod tests {
             [30, 20, 10].into_iter().for_each(|address| counter.freed(tick, address));
         }
         let site = |ticks, in_a_row| [TemporarySite { stack: StackId(2), bytes: 80 * MIB, ticks, in_a_row }];
-        assert_eq!(counter.summary(7, 0).sites, site(2, 0));
+        assert_eq!(counter.summary(7, 0).sites, site(3, 1));
         assert_eq!(counter.summary(8, 0).sites, site(3, 1));
     }
 }

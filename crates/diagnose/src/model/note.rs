@@ -26,6 +26,8 @@ pub enum Note {
     CheckpointOnHost(Subject),
     /// A variable that only the code before the steps reads, and that is too small a part of the peak for a finding.
     Leftover(Subject),
+    /// NumPy arrays that one line made and freed a single time, far above the usual level.
+    ArraysOnce(Subject),
     /// Gradients and optimizer state of the training loop that ended at this step, which stay through the next.
     TrainingState {
         subject: Subject,

@@ -84,6 +84,13 @@ fn note(note: &Note, names: &Names) -> model::Note {
                 format!("{}, in {}", stale::leftover(subject.memory, subject.bytes), named(subject));
             about(subject, NoteKind::Other, message)
         }
+        Note::ArraysOnce(subject) => {
+            let message = format!(
+                "the host once held {} more for a moment, in NumPy arrays that its figures here do not count",
+                size(subject.bytes)
+            );
+            about(subject, NoteKind::Other, message)
+        }
         Note::TrainingState { subject, ended } => {
             let message = format!(
                 "{} keeps {} of gradients and optimizer state from the loop that ended at step {ended}. If that model \

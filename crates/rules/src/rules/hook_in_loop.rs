@@ -90,7 +90,7 @@ fn is_in_constructor(call: Node<'_>) -> bool {
 }
 
 pub fn finding(call: Node<'_>) -> Finding<'_> {
-    let is_in_forward = call.name() == "register_hook" && call.scope().name() == "forward";
+    let is_in_forward = call.name() == "register_hook" && runs_once_in_forward(call.scope());
     Finding {
         at: call,
         message: "a new hook is registered on every step, and none is ever removed".into(),
@@ -104,6 +104,13 @@ pub fn finding(call: Node<'_>) -> Finding<'_> {
             fix(call).filter(|_| !is_in_constructor(call))
         },
     }
+}
+
+/// Whether this is `forward`, or a method that only one line of that calls, outside any loop.
+fn runs_once_in_forward(method: Node<'_>) -> bool {
+    let is_once = |call: Node| call.scope().name() == "forward" && call.loops().next().is_none();
+    method.name() == "forward"
+        || method.is_bound_method() && matches!(method.callers()[..], [call] if is_once(call))
 }
 
 /// A gradient's hook must outlast `forward`, so the next call removes it.

@@ -1,6 +1,5 @@
 //! Where a value goes: into what is computed from it, containers, parameters and results.
 
-use rustc_hash::FxHashSet;
 use whyoom_knowledge::api::{IN_PLACE, IN_PLACE_OF_TWO};
 
 use super::closure;
@@ -9,7 +8,7 @@ use crate::syntax::{Kind, Node, Role};
 
 impl<'a> Node<'a> {
     /// The expressions and variables that may be computed from this one. The search does not go
-    /// beyond an expression for which `passes` is false.
+    /// beyond an expression for which `passes` is false. One that is reached in two ways may come twice.
     pub fn dependents(self, passes: impl Fn(Node<'a>) -> bool) -> Vec<Node<'a>> {
         // What a function returns of an argument goes back to that call alone, which is a dependent already.
         // So each node comes with whether it is such an argument, and has not been stored on the way.
@@ -61,8 +60,7 @@ impl<'a> Node<'a> {
             }
             next
         });
-        let mut seen = FxHashSet::default();
-        found.into_iter().map(|(node, _)| node).filter(|node| seen.insert(*node)).collect()
+        found.into_iter().map(|(node, _)| node).collect()
     }
 
     /// The parameters that may be given this argument. What is spread by `*` or `**` may go to any.

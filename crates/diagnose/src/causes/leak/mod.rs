@@ -24,7 +24,7 @@ use self::candidates::candidates;
 use crate::context::{Context, Results};
 use crate::thresholds::{FEWEST_STEPS, GROWTH, NOTEWORTHY, scale, share};
 use crate::trend::{Shape, Trend};
-use crate::{Cause, Finding, Holder, Location, MemoryId, Note, Problem, Subject, growth, holders};
+use crate::{Basis, Cause, Finding, Holder, Location, MemoryId, Note, Problem, Subject, growth, holders};
 
 /// Holders that are looked for in the source; more would not fit a report.
 const MOST_HOLDERS: usize = 24;
@@ -180,14 +180,20 @@ pub(crate) fn note(finding: &Finding, reason: Harmless) -> Option<Note> {
 /// Containers that one line fills are one root cause. A snapshot cannot tell causes apart.
 fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, trend: Trend) {
     let is_same = |other: &Finding| {
-        cx.is_snapshot() || (other.blame.is_some() && other.blamed_at() == finding.blamed_at())
+        cx.is_snapshot()
+            || (other.blame.is_some() && other.blamed_at() == finding.blamed_at())
+            || is_alias(other, &finding)
+            || is_alias(&finding, other)
     };
     let Some((first, sum)) = leaks.iter_mut().find(|(other, _)| is_same(other)) else {
         return leaks.push((finding, trend));
     };
     (sum.bytes, sum.per_step) = (sum.bytes.saturating_add(trend.bytes), sum.per_step + trend.per_step);
-    if first.holder.is_none() && finding.holder.is_some() {
+    if first.holder.is_none() && finding.holder.is_some() || is_alias(first, &finding) {
         std::mem::swap(first, &mut finding);
+    }
+    if is_alias(&finding, first) {
+        return;
     }
     let merged = match (finding.holder, finding.allocated_at) {
         (Some(holder), _) if container(first.holder.as_ref()) != container(Some(&holder)) => {
@@ -203,6 +209,17 @@ fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, 
             leak.merged.push(merged);
         }
     });
+}
+
+/// Whether a variable that no line chains history onto, such as a loop's, has some of what a container was seen to gain.
+fn is_alias(variable: &Finding, container: &Finding) -> bool {
+    let has = |finding: &Finding, basis| {
+        finding.cause() == Cause::Graph && finding.blame.as_ref().is_some_and(|blame| blame.basis == basis)
+    };
+    matches!(&variable.holder, Some(Holder::Path(path)) if path.links.is_empty())
+        && has(variable, Basis::Allocation)
+        && has(container, Basis::Observed)
+        && variable.allocated_at == container.allocated_at
 }
 
 /// A holder's path as far as its first container.

@@ -75,3 +75,10 @@ pub(super) fn mentions_gradients(code: Node<'_>) -> bool {
 pub(super) fn keeps_history(node: Node<'_>) -> bool {
     !node.ends_history() || node.is_backward() || node.name() == "backward"
 }
+
+/// Whether a function puts this result by, for another to train on.
+pub(super) fn is_kept_for_backward(pass: Node<'_>) -> bool {
+    pass.dependents(|it| keeps_history(it) && it.under(Kind::Return, Role::Value).is_none())
+        .into_iter()
+        .any(Node::is_backward)
+}

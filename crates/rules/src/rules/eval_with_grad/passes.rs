@@ -3,7 +3,9 @@
 use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Role, closure};
 
-use super::need::{gives_graph, is_in_test, is_wasteful, keeps_history, mentions_gradients};
+use super::need::{
+    gives_graph, is_in_test, is_kept_for_backward, is_wasteful, keeps_history, mentions_gradients,
+};
 
 /// Words in the name of a function that evaluates a model.
 const EVALUATION_WORDS: &[&str] = &[
@@ -65,13 +67,6 @@ fn is_learned(pass: &Node<'_>) -> bool {
         && pass
             .callee()
             .is_some_and(|layer| !layer.may_be_frozen() && !layer.identities().iter().any(has_none))
-}
-
-/// Whether a method puts this result by, for another to train on.
-fn is_kept_for_backward(pass: Node<'_>) -> bool {
-    pass.dependents(|it| keeps_history(it) && it.under(Kind::Return, Role::Value).is_none())
-        .into_iter()
-        .any(Node::is_backward)
 }
 
 /// The calls that this function or module makes outside any switch.

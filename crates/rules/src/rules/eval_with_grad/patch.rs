@@ -3,7 +3,7 @@
 use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Role};
 
-use super::need::keeps_history;
+use super::need::{is_kept_for_backward, keeps_history};
 use crate::Fix;
 
 pub(super) fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Option<Fix> {
@@ -35,7 +35,10 @@ fn results(code: Node<'_>) -> impl Iterator<Item = Node<'_>> {
 fn is_trained_on(code: Node<'_>) -> bool {
     let is_plain = |value: &Node| value.is_scalar() || value.is_call(&["iter"]) && value.is_loader();
     let mut results = results(code).filter(|value| !is_plain(value));
+    let mut in_helpers =
+        code.reach().into_iter().skip(1).flat_map(Node::walk).filter(|it| it.is_forward_pass());
     results.any(|value| value.dependents(keeps_history).into_iter().any(Node::is_backward))
+        || in_helpers.any(is_kept_for_backward)
 }
 
 fn leaves(result: Node<'_>) -> bool {
