@@ -1,6 +1,7 @@
 //! A table that a function fills with what it has computed, so as not to compute it again.
 
 use whyoom_knowledge::api;
+use whyoom_rules::rules::graph_kept;
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
@@ -21,10 +22,17 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
     let is_private =
         reads.iter().all(|read| read.scope() == store.site.scope() || is_counted(read) || !read.may_run());
     // Computing a value again must give the same value.
-    // A draw that the key is made of is the same whenever the key is.
-    let in_key = store.place.child(Role::Index).map(Node::dependencies).unwrap_or_default();
-    let is_open = |it: &Node| it.scope() == store.site.scope() && !in_key.contains(it);
-    let made: Vec<_> = store.value.dependencies().into_iter().filter(is_open).collect();
+    // A variable that is part of the key is the same whenever the key is, however it was drawn.
+    let key = store.place.child(Role::Index).map(Node::identities).unwrap_or_default();
+    let parts: Vec<_> = key
+        .into_iter()
+        .flat_map(graph_kept::items)
+        .filter(|it| it.is(Kind::Name) && !it.is_written())
+        .collect();
+    let mut made = store
+        .value
+        .dependencies_up_to(|it| it.is(Kind::Name) && parts.iter().any(|part| it.is_same_variable(*part)));
+    made.retain(|it| it.scope() == store.site.scope());
     let is_seeded_here = |draw: &Node| {
         let sources = draw.keyword("generator").map(Node::identities).unwrap_or_default();
         sources.iter().any(|it| it.is_call(api::SEEDS) && it.statement().parent() == store.site.parent())

@@ -183,8 +183,16 @@ impl<'a> Node<'a> {
 
     /// The expressions from which this one is computed, nearest first.
     pub fn dependencies(self) -> Vec<Node<'a>> {
+        self.dependencies_up_to(|_| false)
+    }
+
+    /// Likewise, but not what lies behind an expression for which `is_given` is true.
+    pub fn dependencies_up_to(self, is_given: impl Fn(Node<'a>) -> bool) -> Vec<Node<'a>> {
         let found = closure(Origin::whole(self), |origin| {
             let node = origin.node;
+            if is_given(node) {
+                return Vec::new();
+            }
             let operands =
                 node.children().filter(|_| !matches!(node.kind(), Kind::Def | Kind::Class | Kind::Param));
             let operands = operands.filter(|child| !matches!(child.role(), Role::Test | Role::Parameter));
