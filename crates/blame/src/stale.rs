@@ -164,12 +164,21 @@ fn kept_on_object<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a
     Some(Culprit::new(attribute.statement(), advice, edits))
 }
 
-/// For a constructor's attribute: lets go of the whole object, if only the block that makes it uses it.
+/// For a constructor's attribute: clears it where the object is made, if only that block uses the object.
 fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
     let constructor =
         attribute.function().filter(|def| def.name() == "__init__" && attribute.is_own_attribute())?;
-    // A module is saved with its parent.
-    constructor.class().filter(|class| !class.inherits(|base| base != "object"))?;
+    let class = constructor.class().filter(|class| !class.inherits(|base| base != "object"))?;
+    // Nothing of the object may run later, as a generator, a callback or under another name.
+    let stays_inside = |own: Node| {
+        let member = own.under(Kind::Attribute, Role::Value);
+        own.is(Kind::Param)
+            || own.scope().scope() == class
+                && member.is_some_and(|it| it.role() == Role::Callee || class.method(it.name()).is_none())
+    };
+    let is_closed = class
+        .walk()
+        .all(|it| !matches!(it.kind(), Kind::Yield | Kind::Generator) && (!it.is_self() || stays_inside(it)));
     let [made] = constructor.callers()[..] else { return None };
     let statement = made.under(Kind::Assign, Role::Value).filter(|it| it.all(Role::Target).count() == 1)?;
     let owner = statement.child(Role::Target)?;
@@ -179,7 +188,8 @@ fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
         call.is_some_and(|call| call.under(Kind::Effect, Role::Value).is_some() && call.stores().is_empty())
             && (read.method_call().is_some() || !sharing::may_be_kept(*read))
     };
-    cleared(owner, &reads).filter(|_| reads.iter().all(is_used_up))
+    let last = sight::last_use(statement, &reads).filter(|_| is_closed && reads.iter().all(is_used_up))?;
+    last.finished_with(&format!("{}.{} = None", owner.text(), attribute.name()))
 }
 
 /// Sets this place to `None` after the last of its reads, if the block that fills it has them all.

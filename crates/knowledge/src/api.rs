@@ -100,8 +100,7 @@ pub const WEIGHTLESS_LAYERS: Names = &["Pool", "Dropout", "Upsample", "Flatten",
 pub const TUPLE_LAYERS: Names = &["RNN", "GRU", "LSTM", "LSTMCell", "MultiheadAttention"];
 /// Layers that switch to another kernel, with slightly other results, when gradients are off.
 pub const FAST_PATH_LAYERS: Names = &["MultiheadAttention", "Transformer", "TransformerEncoderLayer", "LSTM"];
-/// Functions and methods that raise on a tensor without a graph.
-pub const NEED_A_GRAPH: Names = &["grad", "register_hook", "retain_grad"];
+
 /// Layers that take the first dimension for time, unless they are given `batch_first`.
 #[rustfmt::skip]
 pub const SEQUENCE_LAYERS: Names = &[

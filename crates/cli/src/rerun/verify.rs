@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use whyoom_evidence::Run;
-use whyoom_prove::verify::{Patch, Request, Verifier};
+use whyoom_prove::verify::{Losses, Outcome, Patch, Request, Verifier};
 use whyoom_report::{Verdict, describe};
 
 use super::patch::{name_in, offer, quoted, root_of};
@@ -118,6 +118,11 @@ fn closing_words(verifier: &Verifier, is_users_patch: bool, root: &Path, folder:
     }
     if !proven.patch.is_empty() {
         text += &offer(&proven.patch, root, &folder.join(PATCH_FILE))?;
+        let mut reruns = verifier.proofs.iter().filter_map(|proof| proof.verification.as_ref());
+        if reruns.any(|it| it.outcome() == Outcome::Fixed && it.losses == Some(Losses::Changed)) {
+            text +=
+                "\nonly the memory is proved: the losses changed, so read the patch before you apply it\n";
+        }
     }
     if is_users_patch && findings.is_empty() {
         text += "\nnothing was rerun: the program shows no problem without the patch, so there is none for it to fix\n";

@@ -10,7 +10,7 @@ pub(super) const PAGE: Page = Page {
           the card.",
     spared: "A checkpoint that is loaded to the CPU, deleted, rebound, adopted with `assign=True` or read during \
              or after the loop, and one whose function returns before the loop starts.",
-    patch: "Deletes the variable after its last use. Safe.",
+    patch: "Deletes the variable after its last use. Safe, unless it is a global that another file could import.",
     bad: r#"
 import torch
 
@@ -86,12 +86,14 @@ fn last_use(variable: Node<'_>) -> Option<Node<'_>> {
         return None;
     }
     // A later turn of a loop may need what an earlier one loaded, and `locals()` reads every variable.
-    let is_carried = |read: &Node| {
-        !read.is_written()
-            && read.loops().any(|each| each.contains(variable))
-            && !variable.always_runs_before(*read)
+    let is_carried = |bound: Node| {
+        let is_old = |read: &Node| {
+            read.loops().any(|each| each.contains(bound))
+                && (!bound.statement().precedes(*read) || !bound.always_runs_before(*read))
+        };
+        bound.reads().iter().any(is_old)
     };
-    if variable.mentions().iter().any(is_carried)
+    if sharers(variable).into_iter().any(is_carried)
         || variable.scope().calls(&["locals"]).iter().any(|it| variable.precedes(*it))
     {
         return None;
@@ -119,13 +121,18 @@ pub fn finding(variable: Node<'_>) -> Finding<'_> {
             .filter(|it| bound(it) && (*it == variable || !is_deleted(it)))
             .map(Node::name)
             .collect();
-        let certain = variable.always_runs_before(last) || variable.statement() == last;
+        // The load may have failed, and been forgiven.
+        let is_tried =
+            variable.ancestors().any(|it| matches!(it.kind(), Kind::Try | Kind::With) && !it.contains(last));
+        let certain = !is_tried && (variable.always_runs_before(last) || variable.statement() == last);
         let line = if certain {
             format!("del {}", names.join(", "))
         } else {
             format!("{} = None", names.join(" = "))
         };
-        Some(Fix::safe(vec![last.followed_by(&line)?]))
+        let is_private =
+            variable.scope().is(Kind::Def) || variable.conditions().any(|it| it.text().contains("__name__"));
+        Some(Fix { edits: vec![last.followed_by(&line)?], safe: is_private })
     });
     Finding {
         at: variable.statement(),

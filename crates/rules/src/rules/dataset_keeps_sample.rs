@@ -12,7 +12,7 @@ pub(super) const PAGE: Page = Page {
           `empty_cache()` in the loop can free it.",
     spared: "A record that is copied first, one that comes from another dataset, a store that is guarded by a \
              test for its entry or by an option (a deliberate cache), and values that are not tensors, arrays or images.",
-    patch: "Copies the record. Safe when nothing else in the file reads the stored entry from the dataset, and no entry \
+    patch: "Copies the record. Safe when the dataset makes the records, nothing else reads the stored entry from them, and no entry \
             is meant to last from one visit to the next.",
     bad: r#"
 import torch
@@ -175,9 +175,21 @@ pub fn fix<'a>(store: &Store<'a>, path: &Path<'a>, is_dict: bool) -> Option<Fix>
         safe: depth == 0
             && !is_reread
             && !has_lasting_entries(store)
+            && !is_used_outside(path.base.parent()?)
             && !is_guarded(store)
             && reads.iter().all(only_counted),
     })
+}
+
+/// Whether other code may have the records: it gave the list to the dataset, or writes into the samples.
+fn is_used_outside(records: Node<'_>) -> bool {
+    let writes_into = |entry: Node| {
+        let dataset =
+            entry.value().filter(|it| entry.is_written() && it.is(Kind::Subscript)).and_then(Node::value);
+        dataset.is_some_and(|it| it.classes().iter().any(|class| class.is_dataset_class()))
+    };
+    records.identities().iter().any(|it| it.is(Kind::Param))
+        || records.project.every(Kind::Subscript).any(writes_into)
 }
 
 /// Whether the record may carry anything from one visit to the next: it is asked what it has, or an entry is

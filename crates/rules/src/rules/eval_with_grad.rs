@@ -24,9 +24,9 @@ pub(super) const PAGE: Page = Page {
              pass in a test, a constructor or a file that does not train, unless a class detaches its result or carries it on. A decorator that cannot be read is taken to \
              turn gradients off.",
     patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on. \
-            Safe when the loop calls the model itself and nothing that cannot be followed; the model is built in the \
-            project, stores nothing on itself and has no LSTM or attention layer of torch's (those switch kernels); \
-            nothing calls `autograd.grad`, `register_hook` or `retain_grad`; and no result leaves with its history.",
+            Safe when the loop calls a model that is built in the project, and nothing that cannot be followed; no \
+            result leaves with its history; and the program has no hooks, no `autograd.grad`, no LSTM or attention \
+            layer of torch's (those switch kernels), and no module that keeps what it computes or asks about gradients.",
     bad: r#"
 import torch
 

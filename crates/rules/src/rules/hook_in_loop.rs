@@ -121,7 +121,10 @@ fn replacing_the_last(call: Node<'_>) -> Option<Fix> {
         call.project.calls(&["save", "dump", "dumps"]).into_iter().filter_map(|it| it.positional(0));
     let statement = call.under(Kind::Effect, Role::Value).filter(|_| !saved.any(Node::is_model))?;
     let (owner, name) = (method.child(Role::Parameter)?.name(), call.fresh_name("_last_hook"));
-    call.receiver().filter(|weight| weight.path().base.is_self())?;
+    // One handle serves only if every call hooks the same weight.
+    call.receiver().filter(|weight| {
+        weight.path().base.is_self() && weight.walk().all(|it| !it.is(Kind::Name) || it.is_self())
+    })?;
     let removal = format!("if hasattr({owner}, \"{name}\"):\n\t{owner}.{name}.remove()");
     let kept = call.replaced(format!("{owner}.{name} = {}", call.text()));
     Some(Fix::unsure(vec![statement.preceded_by(&removal)?, kept]))

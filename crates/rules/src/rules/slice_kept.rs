@@ -11,7 +11,7 @@ pub(super) const PAGE: Page = Page {
           share it too. Keeping one token's vector keeps the whole sequence.",
     spared: "Slices that are copied or computed with; `.cpu()` in a file that uses CUDA; and slices not known \
              to drop a sequence dimension, such as one column of two scores.",
-    patch: "Adds `.clone()`, or `.copy()` for an array. Safe unless the base is changed in place.",
+    patch: "Adds `.clone()`, or `.copy()` for an array. Safe unless the base or the view may be changed in place.",
     bad: r#"
 import torch
 
@@ -49,7 +49,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         if store.outlives_turn_of(loop_node) && !store.place.is_bounded() && !store.place.feeds_backward() {
             let mut kept = finding(store.site, view, view.is_array());
             kept.fix = kept.fix.map(|fix| Fix {
-                safe: (view.is_array() || is_from_model(view)) && !is_changed_in_place(view),
+                safe: (view.is_array() || is_from_model(view)) && !may_differ_from_copy(view),
                 ..fix
             });
             found.push(kept);
@@ -58,17 +58,29 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     found
 }
 
-/// Whether the base is written into, which a view would show and a copy would not.
-fn is_changed_in_place(view: Node<'_>) -> bool {
+/// Whether the base or the view may be written into, which a copy would not show, or is only sometimes an array.
+fn may_differ_from_copy(view: Node<'_>) -> bool {
+    let Some(slice) = view.viewed() else { return true };
     let changes = |mention: &Node| {
-        let part = std::iter::successors(Some(*mention), |it| it.under(Kind::Subscript, Role::Value))
-            .last()
-            .unwrap_or(*mention);
+        let parts = std::iter::successors(Some(*mention), |it| it.under(Kind::Subscript, Role::Value));
+        let part = parts.last().unwrap_or(*mention);
+        let is_handed_on = |call: Node| {
+            slice.precedes(call)
+                && call.stores().is_empty()
+                && (!call.is_pure() || call.keyword("inplace").is_some())
+        };
         part.under(Kind::AugAssign, Role::Target).is_some()
             || part != *mention && part.is_written()
             || part.method_call().is_some_and(|call| call.name().ends_with('_'))
+            || part.passed_to().is_some_and(is_handed_on)
     };
-    view.viewed().is_some_and(|slice| slice.outermost().mentions().iter().any(changes))
+    let variables = [slice.outermost(), view]
+        .into_iter()
+        .flat_map(Node::walk)
+        .filter(|it| it.is(Kind::Name) && !it.is_self());
+    let mut variables = variables
+        .filter(|it| it.role() != Role::Callee && it.passed_to().is_none_or(|call| !call.is_forward_pass()));
+    variables.any(|it| it.reaching().len() > 1 || it.mentions().iter().any(changes))
 }
 
 /// Whether this is a part of a model's result, with no call on the way that may have made an array of it.

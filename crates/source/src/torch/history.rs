@@ -18,7 +18,7 @@ impl<'a> Node<'a> {
 
     /// Whether what is in this variable or container leaves the code in sight with its history.
     pub fn escapes(self) -> bool {
-        self.history_goes_to(Node::takes_history_out_of_sight)
+        self.outermost().may_be_read_by_name() || self.history_goes_to(Node::takes_history_out_of_sight)
     }
 
     /// Whether this use of a value hands its history to code that cannot be followed, or asks about it.
@@ -30,10 +30,23 @@ impl<'a> Node<'a> {
         };
         match self.kind() {
             Kind::Return | Kind::Yield => self.function().is_some_and(Node::has_unseen_callers),
-            Kind::Call => may_train(self) || self.calls_unknown_function(),
-            Kind::Attribute => api::ABOUT_GRADIENTS.contains(&self.name()),
+            Kind::Call => may_train(self) || self.calls_unknown_function() || self.name() == "setattr",
+            Kind::Attribute => {
+                api::ABOUT_GRADIENTS.contains(&self.name()) || self.is_written() && self.may_be_read_by_name()
+            }
+            Kind::Lambda => true,
             _ => false,
         }
+    }
+
+    /// Whether this is an attribute of a class that has `getattr(self, "loss_" + name)` or the like.
+    fn may_be_read_by_name(self) -> bool {
+        let looks_up = |call: &Node| {
+            call.positional(0).is_some_and(Node::is_self)
+                && call.positional(1).is_some_and(|name| !name.is(Kind::Text) || name.name() == self.name())
+        };
+        let classes = self.class().filter(|_| self.is_own_attribute()).map(Node::related_classes);
+        classes.into_iter().flatten().any(|class| class.calls(&["getattr"]).iter().any(looks_up))
     }
 
     /// Whether this function is never called here, or is also handed to other code to call.

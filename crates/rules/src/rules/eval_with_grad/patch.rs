@@ -1,7 +1,7 @@
 //! What `torch.no_grad()` may be put around, and when that is safe.
 
 use whyoom_knowledge::api;
-use whyoom_source::{Kind, Node, Role};
+use whyoom_source::{Kind, Node, Project, Role, Store};
 
 use super::need::{is_kept_for_backward, keeps_history};
 use crate::Fix;
@@ -14,12 +14,9 @@ pub(super) fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Optio
     }
     let (torch, mut edits) = pass.importing("torch")?;
     edits.extend(block.nested_in(&format!("with {torch}.no_grad():"))?);
-    let built_here = !model.classes().is_empty()
-        || model.identities().iter().any(|node| node.is(Kind::Call) && node.comes_from(&["torch.nn"]));
-    let safe = built_here
-        && pass.project.calls(&[api::FAST_PATH_LAYERS, api::NEED_A_GRAPH].concat()).is_empty()
+    let safe = is_built_here(model)
+        && is_plain(pass.project)
         && !results(block).filter(|value| value.carries_graph()).chain([pass]).any(leaves)
-        && !leaves_state(pass)
         && !runs_unseen_code(block, model);
     Some(Fix { edits, safe })
 }
@@ -44,18 +41,63 @@ fn is_trained_on(code: Node<'_>) -> bool {
 fn leaves(result: Node<'_>) -> bool {
     let uses = result.dependents(|node| !node.ends_history());
     uses.into_iter().any(|node| match node.kind() {
-        Kind::Return => node.scope() == result.scope(),
+        Kind::Return if node.scope() == result.scope() => true,
         _ => node.takes_history_out_of_sight(),
     })
 }
 
-/// Whether the model leaves something on itself, such as a term of a loss or a table that it builds once.
-fn leaves_state(pass: Node<'_>) -> bool {
-    let stores = pass.reach().into_iter().filter(|it| it.is(Kind::Def) && it.name() != "__init__");
-    let mut stores = stores.flat_map(Node::walk).flat_map(Node::stores);
-    stores.any(|store| {
-        store.place.path().base.is_self() && !store.value.is_scalar() && !store.value.ends_history()
+/// Whether every model that this may be is of a class in sight, or of torch's.
+fn is_built_here(model: Node<'_>) -> bool {
+    let is_known = |it: &Node| it.comes_from(&["torch.nn"]) || !it.classes().is_empty();
+    let values = model.identities();
+    let mut made = values
+        .iter()
+        .filter(|it| it.is(Kind::Call) && !it.is_call(api::SAME_OBJECT) && !it.is_call(api::WRAPPERS))
+        .peekable();
+    match made.peek() {
+        Some(_) => made.all(is_known) && values.iter().all(|it| !it.is(Kind::Subscript)),
+        None => !model.classes().is_empty(),
+    }
+}
+
+/// Whether nothing that a forward pass or a loader may set off minds if there is a graph. Containers, hooks and
+/// special methods hide which code that is, so all the program's counts.
+fn is_plain(project: &Project) -> bool {
+    project.modules().all(|module| {
+        module.cached_flag("is plain without gradients", || {
+            let names =
+                [api::FAST_PATH_LAYERS, api::HOOK_REGISTRARS, &["retain_grad", "is_grad_enabled"]].concat();
+            let is_named = |name: &&str| module.text().contains(name);
+            let mut classes = module.walk().filter(|it| it.is(Kind::Class) && it.is_module_class());
+            !names.iter().any(is_named)
+                && module.calls(&["grad"]).is_empty()
+                && module.calls(api::BACKWARD).into_iter().all(is_called_openly)
+                && !classes.any(minds_gradients)
+        })
     })
+}
+
+/// Whether this backward pass is reached only by calls that can be seen.
+fn is_called_openly(backward: Node<'_>) -> bool {
+    let is_implicit = |def: Node| {
+        def.name() == "forward"
+            || def.name().starts_with("__") && def.name() != "__init__"
+            || def.is_bound_method() && def.callers().is_empty()
+    };
+    !backward.call_chain().into_iter().filter_map(Node::function).any(is_implicit)
+}
+
+/// Whether a module asks if there is a graph, or keeps what it computes: a term of a loss, or a table built once.
+fn minds_gradients(class: Node<'_>) -> bool {
+    let keeps = |store: Store| {
+        store.place.path().base.is_self() && !store.value.is_scalar() && !store.value.ends_history()
+    };
+    let asks =
+        |it: Node| it.is(Kind::Attribute) && !it.is_written() && api::ABOUT_GRADIENTS.contains(&it.name());
+    let caches = |it: Node| it.role() == Role::Decorator && it.name().contains("cache");
+    let passes = class.method("forward").map(Node::reach).unwrap_or_default();
+    let mut code = passes.into_iter().filter(|it| it.name() != "__init__").flat_map(Node::walk);
+    class.walk().any(caches) || code.any(|it| asks(it) || it.stores().into_iter().any(keeps))
 }
 
 /// Whether the block may run code that cannot be followed, which could take a gradient: an attack from a table,

@@ -26,7 +26,12 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             && value.carries_graph_given(is_input)
         {
             let may_need_it = |read: &Node| match site.scope().contains(*read) {
-                true => site.precedes(*read) && !read.excludes(site),
+                // What is read before the update is the last call's, with its history.
+                true => {
+                    !site.contains(*read)
+                        && !read.excludes(site)
+                        && (site.precedes(*read) || hands_history_on(*read))
+                }
                 false => hands_history_on(*read),
             };
             // Code that is not in sight may train on a plain attribute, or on a bank of activations.
