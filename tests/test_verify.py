@@ -124,3 +124,19 @@ def test_an_interrupted_rerun_leaves_nothing_behind(shop, tmp_path_factory):
     assert not Path("/proc", str(int(stray))).exists()
     assert not list(temporary.iterdir())
     assert [path.name for path in shop.folder.iterdir()] == ["train.py"]
+
+
+def test_a_patch_that_changes_the_losses_is_not_offered_as_wholly_proved(shop):
+    program = """
+        import torch
+
+        torch.manual_seed(0)
+        cell, state = torch.nn.RNNCell(8, 8), torch.zeros(65536, 8)
+        for step in range(24):
+            state = cell(torch.ones(65536, 8), state)
+            loss = state.mean() + sum(weight.grad.sum() for weight in cell.parameters() if step)
+            loss.backward(retain_graph=True)
+    """
+    done = shop.diagnose(program, "--verify")
+    assert done.report["findings"][0]["verification"]["losses"] == "changed"
+    assert "only the memory is proved: the losses changed" in done.stderr
