@@ -76,3 +76,27 @@ def test_the_commands_answer_the_symptom(shop, symptom):
         assert (done.returncode, text in done.stdout + done.stderr) == (status, True), (
             done.stdout + done.stderr
         )
+
+
+def test_a_hook_on_a_graph_node_that_closes_over_its_tensor_is_a_cycle(shop):
+    program = """
+        import torch
+
+        model = torch.nn.Linear(8, 1024)
+
+        def forward(x):
+            hidden = model(x).tanh()
+
+            def look(grads):
+                (grads[0] * hidden.detach()).sum()
+
+            hidden.grad_fn.register_prehook(look)
+            return hidden.sum()
+
+        for step in range(60):
+            forward(torch.ones(256, 8)).backward()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert finding["cause"] == "cycle"
+    assert "register_prehook" in shop.line(finding["blame"])
+    assert "def look(grads, hidden=hidden.detach()):" in finding["patch"]

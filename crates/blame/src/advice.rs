@@ -143,6 +143,11 @@ pub enum Advice {
         function: String,
         variable: String,
     },
+    /// Only the code before the steps calls the function, which closes over the variable.
+    DropClosureAfterSetUp {
+        function: String,
+        variable: String,
+    },
     KeepDigests {
         container: String,
     },

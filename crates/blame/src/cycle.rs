@@ -2,6 +2,7 @@
 
 use whyoom_evidence::{Link, Root};
 use whyoom_knowledge::api::HOOK_REGISTRARS;
+use whyoom_rules::Rule;
 use whyoom_rules::rules::{exception_kept, output_on_ctx};
 use whyoom_source::{Edit, Kind, Node, Role, Step, Store};
 
@@ -120,7 +121,7 @@ fn own_hook<'a>(seen: &Seen<'a>, name: &str, around: &[Reference<'_>]) -> Option
 
 /// Gives a tensor's hook the values alone, as a default argument, in place of the tensor that it closes over.
 fn with_detached_tensor(call: Node<'_>) -> Option<Vec<Edit>> {
-    let tensor = call.receiver().filter(|it| it.is(Kind::Name) && call.name() == "register_hook")?;
+    let tensor = hooked_tensor(call)?;
     let [hook] = call.positional(0)?.functions()[..] else { return None };
     let [gradient] = hook.all(Role::Parameter).collect::<Vec<_>>()[..] else { return None };
     let [binding] = tensor.reaching()[..] else { return None };
@@ -215,7 +216,33 @@ fn back_reference<'a>(seen: &Seen<'a>, name: &str, around: &[Reference<'_>]) -> 
         true => Advice::AvoidCapturingSelf { value: store.value.excerpt() },
         false => Advice::WeakenReference { reference: store.place.excerpt() },
     };
-    Some(Culprit::new(store.site, advice, weakened(store.value)))
+    let edits = weakened(store.value).filter(|_| !is_only_kept_by_its_parts(store.value));
+    Some(Culprit::new(store.site, advice, edits))
+}
+
+/// Whether the program makes such an object only to take a part of it, as in `Batch(x).scores`. It would be gone
+/// before the part is used.
+fn is_only_kept_by_its_parts(owner: Node<'_>) -> bool {
+    let classes = owner.identities().into_iter().filter(|it| it.is_self()).filter_map(Node::class);
+    let mut made = classes.flat_map(|class| class.project.calls_of(&[class.name()]));
+    made.any(|call| call.under(Kind::Attribute, Role::Value).is_some_and(|part| part.role() != Role::Callee))
+}
+
+/// A hook on a graph node that closes over the node's own tensor. Only native code has the table of such hooks.
+pub(crate) fn node_hook<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let variable = holder.objects.iter().find(|it| matches!(it.via, Reference::Closure(_)))?.via.name()?;
+    let calls = Rule::HookCycle.find(seen.project).into_iter().map(|finding| finding.at);
+    let call =
+        Shortlist::of(calls.filter(|call| hooked_tensor(*call).is_some_and(|it| it.name() == variable)))
+            .sole()?;
+    Some(Culprit::new(call, Advice::WeakenHook, with_detached_tensor(call)))
+}
+
+/// The `x` of `x.register_hook(…)` or `x.grad_fn.register_prehook(…)`.
+fn hooked_tensor(call: Node<'_>) -> Option<Node<'_>> {
+    let hooked = call.receiver().filter(|_| call.is_call(&["register_hook", "register_prehook"]))?;
+    Some(hooked.value().filter(|_| hooked.name() == "grad_fn").unwrap_or(hooked))
+        .filter(|it| it.is(Kind::Name))
 }
 
 /// `self.__dict__ = self`, which lets a dict's items be read as attributes.

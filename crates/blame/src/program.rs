@@ -133,6 +133,12 @@ impl Program {
         self.answer(symptoms::packed_in(&Seen::new(self.project(), allocations, &[]), class)?)
     }
 
+    /// The hook that this holder, which only native code refers to, is the table of.
+    pub fn node_hook(&self, holder: &HolderPath) -> Option<Answer> {
+        let project = self.project();
+        self.answer(cycle::node_hook(&Seen::new(project, &[], &[]), &Holder::new(project, holder, &[], &[]))?)
+    }
+
     /// The cause of a symptom that showed on this stack.
     pub fn by_symptom(&self, symptom: Symptom, near: &[Frame]) -> Option<Answer> {
         self.answer(symptoms::culprit(&Seen::new(self.project(), &[near.to_vec()], near), symptom)?)

@@ -21,6 +21,7 @@ pub(crate) fn culprit<'a>(
         .or_else(|| entries::unread(seen, &holder, siblings))
         .or_else(|| behind_keys(seen, &holder))
         .or_else(|| in_uncalled_closure(seen, &holder))
+        .or_else(|| in_closure_of_set_up(seen, &holder))
         .or_else(|| finished_weights(seen, &holder, siblings))
 }
 
@@ -148,6 +149,32 @@ fn in_uncalled_closure<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
         variable: holder.objects[at].via.name()?.into(),
     };
     is_uncalled.then(|| Culprit::new(load.statement(), advice, None))
+}
+
+/// A checkpoint that an inner function closes over, where that function never comes within a step's reach.
+fn in_closure_of_set_up<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let name = holder.objects.iter().find(|it| matches!(it.via, Reference::Closure(_)))?.via.name()?;
+    let statement = entries::load(seen)?.under(Kind::Assign, Role::Value)?;
+    let variable = statement.child(Role::Target).filter(|it| it.is(Kind::Name) && it.name() == name)?;
+    let reads = sight::reads_of_value(variable)?;
+    let function =
+        Some(reads.first()?.scope()).filter(|it| it.is(Kind::Def) && it.scope() == variable.scope())?;
+    let stays_in_set_up = |node: Node<'a>| {
+        let is_followed = |call: Node| !call.targets().is_empty() || !call.stores().is_empty();
+        !seen.is_for_steps(node)
+            && node.passed_to().is_none_or(is_followed)
+            && !(node.is(Kind::Return) && node.scope().has_unseen_callers())
+            // Torch and other libraries call an object's attributes unseen.
+            && !(node.is(Kind::Attribute) && node.is_written())
+    };
+    let mut ways =
+        function.reads().into_iter().flat_map(|read| read.dependents(|it| it.role() != Role::Callee));
+    let is_unused = reads.iter().all(|read| read.scope() == function)
+        && function.child(Role::Decorator).is_none()
+        && function.results(Kind::Yield).is_empty()
+        && ways.all(stays_in_set_up);
+    let advice = Advice::DropClosureAfterSetUp { function: function.name().into(), variable: name.into() };
+    is_unused.then(|| Culprit::new(statement, advice, None))
 }
 
 /// A checkpoint in an attribute that no step reads.

@@ -43,7 +43,7 @@ pub fn label(advice: &Advice) -> &'static str {
         ResetMock => "a mock keeps the arguments of every call",
         NewOptimizer => "one more group is added here each time",
         CopyKeys => "a view of the keys keeps the whole dict",
-        DropUncalledClosure { .. } => "loaded here, and never let go",
+        DropUncalledClosure { .. } | DropClosureAfterSetUp { .. } => "loaded here, and never let go",
         KeepDigests { .. } => "added here, and never removed",
         Unregister { .. } => "registered here each time, with all that it refers to",
         UnregisterExitHandler { .. } => "registered here, and kept until the program exits",
@@ -177,6 +177,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         ResetMock => "use a plain wrapper, or call `reset_mock()` once its record has been read".into(),
         NewOptimizer => "make a new optimizer for new parameters: this one keeps all the old ones, with their state".into(),
         CopyKeys => "keep a copy of the keys".into(),
+        DropClosureAfterSetUp { function, variable } =>
+            format!("{} keeps {}, and no step calls it: let go of the function once set-up is done", code(function), code(variable)),
         DropUncalledClosure { function, variable } =>
             format!("{} keeps {}, and this program never calls it: compute what it needs now, or load that when it is called", code(function), code(variable)),
         KeepDigests { container } => format!("{} is only asked what it has: keep a digest of each entry", code(container)),

@@ -148,7 +148,8 @@ fn held(
     };
     let Some(main) = main else { return cx.finding(Leak { kind, ..Leak::default() }, memory) };
     if let Root::Unnamed { type_name } = &main.path.root
-        && let Some(answer) = cx.program.packer_of(type_name, allocations)
+        && let Some(answer) =
+            cx.program.packer_of(type_name, allocations).or_else(|| cx.program.node_hook(&main.path))
     {
         let mut finding = cx.finding(Leak { kind: Kind::Cycle, ..Leak::default() }, memory);
         finding.holder = Some(holders::without_history(&main.path));
