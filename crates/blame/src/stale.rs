@@ -161,11 +161,13 @@ fn in_closure_of_set_up<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culp
         Some(reads.first()?.scope()).filter(|it| it.is(Kind::Def) && it.scope() == variable.scope())?;
     let stays_in_set_up = |node: Node<'a>| {
         let is_followed = |call: Node| !call.targets().is_empty() || !call.stores().is_empty();
-        !seen.is_for_steps(node)
-            && node.passed_to().is_none_or(is_followed)
-            && !(node.is(Kind::Return) && node.scope().has_unseen_callers())
+        let leaves = match node.kind() {
+            Kind::Return => node.scope().has_unseen_callers(),
             // Torch and other libraries call an object's attributes unseen.
-            && !(node.is(Kind::Attribute) && node.is_written())
+            Kind::Attribute => node.is_written(),
+            _ => false,
+        };
+        !leaves && !seen.is_for_steps(node) && node.passed_to().is_none_or(is_followed)
     };
     let mut ways =
         function.reads().into_iter().flat_map(|read| read.dependents(|it| it.role() != Role::Callee));
