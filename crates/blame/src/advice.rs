@@ -62,6 +62,11 @@ pub enum Advice {
         container: String,
         part: String,
     },
+    /// Its entries are dicts, of which only these keys are read.
+    KeepKeys {
+        container: String,
+        keys: String,
+    },
     ReduceBeforeStoring {
         container: String,
         reduction: String,

@@ -21,9 +21,11 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
     let before = statement.parent()?.all(statement.role()).take_while(|it| *it != statement).last();
     let own = |statement: Node<'a>| statement.walk().filter(move |it| it.statement() == statement);
     own(statement).chain(before.into_iter().flat_map(own)).find_map(|operation| {
-        let (rows, other) = operands(operation, variables)?;
+        let (rows, other, by_sample) = operands(operation, variables)?;
         // A call among the operands may itself be what made the peak.
-        let is_other_work = |it: Node| it.is(Kind::Call) && !it.is_pure() && !it.comes_from(&["torch"]);
+        let is_other_work = |it: Node| {
+            it.is(Kind::Call) && !it.is_pure() && !it.comes_from(&["torch"]) && it.role() != Role::Index
+        };
         let source = new_dimension(rows).map_or(rows, |(_, source)| source);
         let count = sizes(source, variables).and_then(|it| it.first());
         if rows.walk().chain(other.walk()).any(is_other_work)
@@ -43,10 +45,17 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
             || operation.comes_from(&["torch"])
             || whole.start().keyword("dim").is_some()
             || is_known_tensor(rows)
+            || other.is_call(&["t"])
             || rank(source, variables).is_some();
-        let part = operation.fresh_name("rows");
-        let clause = format!("for {part} in {}", rows.suffixed(&format!(".chunk({CHUNKS})")).text);
-        let edits = whole.in_parts(&[rows.replaced(&part)], &clause);
+        let [part, others] = ["rows", "others"].map(|name| operation.fresh_name(name));
+        let [chunks, of_other] = [rows, other].map(|it| it.suffixed(&format!(".chunk({CHUNKS})")).text);
+        let edits = match by_sample {
+            true => whole.in_parts(
+                &[rows.replaced(&part), other.replaced(&others)],
+                &format!("for {part}, {others} in zip({chunks}, {of_other})"),
+            ),
+            false => whole.in_parts(&[rows.replaced(&part)], &format!("for {part} in {chunks}")),
+        };
         let advice = match new_dimension(rows) {
             Some(_) => Advice::BroadcastInChunks,
             None => Advice::PairsInChunks,
@@ -56,8 +65,9 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
     })
 }
 
-/// The operand that alone gives the result its first dimension, and the other.
-fn operands<'a>(operation: Node<'a>, variables: &[Variable]) -> Option<(Node<'a>, Node<'a>)> {
+/// The operand that gives the result its first dimension, the other, and whether that has the same one, as in a batch
+/// of sets.
+fn operands<'a>(operation: Node<'a>, variables: &[Variable]) -> Option<(Node<'a>, Node<'a>, bool)> {
     let both: Vec<_> = match operation.kind() {
         Kind::Operation => operation.children().collect(),
         Kind::Call if operation.comes_from(&["torch"]) => {
@@ -67,17 +77,35 @@ fn operands<'a>(operation: Node<'a>, variables: &[Variable]) -> Option<(Node<'a>
         _ => return None,
     };
     let [left, right] = both[..] else { return None };
+    let batch = batch_of(left, variables).filter(|it| it.1 > 2 && Some(*it) == batch_of(right, variables));
     if is_product(operation)
-        || operation.is_call(&["cdist", "matmul", "mm"]) && operation.targets().is_empty()
+        || operation.is_call(&["cdist", "matmul", "mm", "bmm"]) && operation.targets().is_empty()
     {
         let is_foreign = operation.dotted().is_some() && !operation.comes_from(&["torch"]);
         let is_matrix = operation.name() == "mm" || rank(right, variables) == Some(2);
-        return (is_matrix && !is_foreign && rank(left, variables) != Some(1)).then_some((left, right));
+        let has_rows = batch.is_some() || is_matrix && rank(left, variables) != Some(1);
+        return (has_rows && !is_foreign).then_some((left, right, batch.is_some()));
     }
-    let mut sides = [(left, right), (right, left)].into_iter();
     let broadcasts = operation.is(Kind::Operation)
         || operation.is_call(&["cosine_similarity"]) && operation.comes_from(&["torch"]);
-    sides.find(|&(rows, other)| broadcasts && spreads_over(rows, other, variables))
+    if batch.is_some() && new_dimension(left).zip(new_dimension(right)).is_some_and(|(a, b)| a.0 != b.0) {
+        return operation.is(Kind::Operation).then_some((left, right, true));
+    }
+    let mut sides = [(left, right, false), (right, left, false)].into_iter();
+    sides.find(|&(rows, other, _)| broadcasts && spreads_over(rows, other, variables))
+}
+
+/// The size of this tensor's first dimension and how many it has, by the variables that the run saw at the peak.
+fn batch_of(value: Node<'_>, variables: &[Variable]) -> Option<(i64, usize)> {
+    if let Some((at, source)) = new_dimension(value) {
+        let added = value.child(Role::Index).map_or(1, |index| index.text().matches("None").count());
+        return batch_of(source, variables).filter(|_| at > 0).map(|(size, rank)| (size, rank + added));
+    }
+    if value.is_call(&["transpose"]) {
+        let keeps_first = value.arguments().all(|it| ["1", "2", "-1", "-2"].contains(&it.text()));
+        return batch_of(value.receiver()?, variables).filter(|it| keeps_first && it.1 > 2);
+    }
+    sizes(value, variables).and_then(|sizes| Some((*sizes.first()?, sizes.len())))
 }
 
 pub(crate) fn is_product(operation: Node<'_>) -> bool {

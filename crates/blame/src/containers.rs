@@ -7,7 +7,7 @@ use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Identity, Reference};
 use crate::matching::Match;
-use crate::{caches, graph, parts, unread, uses, window};
+use crate::{caches, graph, parts, queues, unread, uses, window};
 
 /// Enough for a cache to serve repeated keys and for a queue to keep its reader busy, and few enough
 /// to hold large values.
@@ -15,8 +15,8 @@ pub(crate) const ENTRIES: u32 = 16;
 
 pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
     let (store, container) = (&found.store, found.container());
-    let (advice, edits) = if store.site.is_call(&["put", "put_nowait"]) {
-        (Advice::BoundQueue { queue: container }, bound_queue(store))
+    let (advice, edits) = if store.site.is_call(queues::PUTS) {
+        queues::advise(store, container)
     } else if store.value.is_adder_callback() {
         (Advice::KeepLess { container }, None)
     } else if let Some((metric, edits)) = reset_after_reading(found) {
@@ -89,14 +89,6 @@ pub(crate) fn closures(found: &Match<'_, '_>, function: Node<'_>) -> Option<Advi
         rest => rest.iter().find_map(|object| object.via.name())?,
     };
     Some(Advice::DropClosures { container: found.container(), variable: variable.into() })
-}
-
-fn bound_queue(store: &Store<'_>) -> Option<Vec<Edit>> {
-    let is_queue = |node: &Node| node.is_call(&["Queue"]) && node.arguments().next().is_none();
-    let queue = store.place.identities().into_iter().find(is_queue)?;
-    // With no reader on another thread, a full queue would stop the program for good.
-    let threaded = !queue.project.calls_of(&["Thread"]).is_empty() && store.site.name() == "put";
-    queue.with_keyword(&format!("maxsize={ENTRIES}")).filter(|_| threaded).map(|edit| vec![edit])
 }
 
 /// A metric that is asked for its result again and again, and the edit that resets it each time.

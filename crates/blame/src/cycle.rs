@@ -3,6 +3,7 @@
 use whyoom_evidence::{Link, Root};
 use whyoom_knowledge::api::HOOK_REGISTRARS;
 use whyoom_rules::Rule;
+use whyoom_rules::rules::hook_cycle::hooked_tensor;
 use whyoom_rules::rules::{exception_kept, output_on_ctx};
 use whyoom_source::{Edit, Kind, Node, Role, Step, Store};
 
@@ -236,13 +237,6 @@ pub(crate) fn node_hook<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culp
         Shortlist::of(calls.filter(|call| hooked_tensor(*call).is_some_and(|it| it.name() == variable)))
             .sole()?;
     Some(Culprit::new(call, Advice::WeakenHook, with_detached_tensor(call)))
-}
-
-/// The `x` of `x.register_hook(…)` or `x.grad_fn.register_prehook(…)`.
-fn hooked_tensor(call: Node<'_>) -> Option<Node<'_>> {
-    let hooked = call.receiver().filter(|_| call.is_call(&["register_hook", "register_prehook"]))?;
-    Some(hooked.value().filter(|_| hooked.name() == "grad_fn").unwrap_or(hooked))
-        .filter(|it| it.is(Kind::Name))
 }
 
 /// `self.__dict__ = self`, which lets a dict's items be read as attributes.

@@ -56,7 +56,7 @@ pub(crate) fn head_read<'a>(list: Node<'a>, site: Node<'a>) -> Option<Length<'a>
 }
 
 /// The most that this expression can be, in terms that mean the same at `site`.
-fn length_of<'a>(distance: Node<'a>, site: Node<'a>) -> Option<Length<'a>> {
+pub(crate) fn length_of<'a>(distance: Node<'a>, site: Node<'a>) -> Option<Length<'a>> {
     let values = distance.identities();
     let is_traced = |node: &Node| {
         matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute) && node.identities().len() > 1
@@ -149,7 +149,7 @@ pub(crate) fn longest(lengths: Vec<Length<'_>>) -> Option<String> {
     match (settings.next(), number) {
         (None, number) => number.map(|count| count.to_string()),
         (Some(name), _) if settings.any(|other| other != name) => None,
-        (Some(name), None | Some(1)) => Some(name.into()),
+        (Some(name), None | Some(0 | 1)) => Some(name.into()),
         (Some(name), Some(count)) => Some(format!("max({name}, {count})")),
     }
 }

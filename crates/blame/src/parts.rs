@@ -1,20 +1,21 @@
 //! Entries that are read, but not for the part that holds their bytes.
 
 use whyoom_rules::rules::graph_kept;
-use whyoom_source::{Edit, How, Kind, Node, Role, Step, Store};
+use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
 use crate::holder::Reference;
 use crate::matching::Match;
 use crate::uses::{self, Uses};
 use crate::values::{may_act, narrowed};
-use crate::{joined, reduction, sight, summed};
+use crate::{fields, joined, reduction, sight, summed};
 
 pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
     in_entry(found)
         .or_else(|| joined::advise(found))
         .or_else(|| summed::advise(found))
-        .or_else(|| one_field(found))
+        .or_else(|| fields::one_field(found))
+        .or_else(|| fields::read_keys(found))
         .or_else(|| reduction::reduce_entry(found, &sole_filler(&found.store)?.inside(&[Reference::Item])?))
         .or_else(|| digests(found))
         .or_else(|| unread_result(found))
@@ -29,7 +30,7 @@ pub(crate) fn reads<'a>(found: &Match<'a, '_>) -> Option<Uses<'a>> {
 }
 
 /// The uses of the container, if this store alone decides what its entries are.
-fn sole_filler<'a>(store: &Store<'a>) -> Option<Uses<'a>> {
+pub(crate) fn sole_filler<'a>(store: &Store<'a>) -> Option<Uses<'a>> {
     // `setdefault` hands the entry back, which is a read.
     let only_adds = |store: &&Store| store.how == How::Add && store.site.name() != "setdefault";
     let mut uses = Some(store).filter(only_adds).and_then(Uses::of_container)?;
@@ -39,7 +40,7 @@ fn sole_filler<'a>(store: &Store<'a>) -> Option<Uses<'a>> {
             || table.under(Kind::Subscript, Role::Value).is_some()
             || uses::is_counted(*table)
     };
-    let container = store.place.outermost();
+    let (container, _) = uses::named_by(store.place.outermost());
     let others =
         container.project.named(Kind::Attribute, container.name()).filter(|_| container.is(Kind::Attribute));
     let starts_empty = |write: Node| {
@@ -66,8 +67,33 @@ fn in_entry<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
         Some(pair) if pair.parent()?.children().count() > 1 => pair.item_removed(),
         _ => part.replaced("None"),
     };
+    let edits = unread_beside(found, part).into_iter().map(|it| it.replaced("None")).chain([edit]).collect();
     let advice = Advice::PartNeverRead { container, part: part.excerpt() };
-    (!may_act(part)).then(|| Culprit::new(store.site, advice, Some(vec![edit])))
+    (!may_act(part)).then(|| Culprit::new(store.site, advice, Some(edits)))
+}
+
+/// The other tensors in this part's display that nothing reads either. One line is one finding, so its patch must have them all.
+fn unread_beside<'a>(found: &Match<'a, '_>, part: Node<'a>) -> Vec<Node<'a>> {
+    let display = part.ancestors().find(|it| !it.is(Kind::Pair));
+    let members = display
+        .filter(|it| matches!(it.kind(), Kind::Dict | Kind::Tuple))
+        .into_iter()
+        .flat_map(Node::children);
+    let unread = |(at, member): (usize, Node<'a>)| {
+        let (via, value) = match member.is(Kind::Pair) {
+            true => (
+                Reference::Key(member.child(Role::Index).filter(|it| it.is(Kind::Text))?.name()),
+                member.value()?,
+            ),
+            false => (Reference::Index(at), member),
+        };
+        let outer = found.rest().split_last()?.1.iter().map(|object| object.via);
+        let path: Vec<_> = [Reference::Item].into_iter().chain(outer).chain([via]).collect();
+        let may_be_large = value.is_tensor() || value.is(Kind::Call) && !value.is_scalar();
+        let is_unread = sole_filler(&found.store)?.inside(&path)?.nodes.is_empty();
+        (value != part && may_be_large && is_unread && !may_act(value)).then_some(value)
+    };
+    members.enumerate().filter_map(unread).collect()
 }
 
 /// Whether this call makes a record, and does nothing else with its arguments.
@@ -82,35 +108,6 @@ fn only_stores(call: Node<'_>) -> bool {
             maker.definition().is_some_and(is_plain)
                 || maker.identities().iter().any(|it| it.is_call(&["namedtuple"]))
         })
-}
-
-/// Entries of which every read takes the same field, which is not the one that has the bytes.
-fn one_field<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
-    let (store, heavy) = (&found.store, found.rest().first()?.via.name()?);
-    let entries = sole_filler(store)?.inside(&[Reference::Item])?;
-    let field = |entry: &Node<'a>| {
-        let part = entry.parent().filter(|it| !it.is_written() && it.role() != Role::Callee)?;
-        let (_, Step::Attribute(name) | Step::Key(name)) =
-            part.last_step().filter(|_| entry.role() == Role::Value)?
-        else {
-            return None;
-        };
-        let is_plain = name != heavy && entry.project.named(Kind::Def, name).next().is_none();
-        is_plain.then_some((part, part.text().strip_prefix(entry.text())?))
-    };
-    let fields = entries.nodes.iter().map(field).collect::<Option<Vec<_>>>()?;
-    let &(first, suffix) = fields.first()?;
-    // A record that the program fills itself may be given that field later.
-    let is_final = store.value.identities().iter().any(|it| it.is(Kind::Call) && it.targets().is_empty())
-        && store.value.project.named(Kind::Attribute, first.name()).all(|it| !it.is_written())
-        && store.value.mentions().iter().all(|it| !store.site.precedes(*it));
-    if entries.are_shared || !is_final || fields.iter().any(|field| field.1 != suffix) {
-        return None;
-    }
-    let mut edits = vec![store.value.suffixed(suffix)];
-    edits.extend(fields.iter().zip(&entries.nodes).map(|(field, entry)| field.0.replaced(entry.text())));
-    let advice = Advice::ReduceBeforeStoring { container: found.container(), reduction: first.excerpt() };
-    Some(Culprit::new(store.site, advice, Some(edits)))
 }
 
 /// A set of bytes that is only asked how many it has, and whether it has some.

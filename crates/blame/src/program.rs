@@ -177,6 +177,10 @@ impl Program {
         self.project().calls_of(&last_parts).into_iter().filter(matches).map(Spot::of).collect()
     }
 
+    pub fn is_loop_header(&self, frame: &Frame) -> bool {
+        self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
+    }
+
     /// Whether the program may zero its gradients in place, so that old ones are still in use.
     pub fn reuses_gradients(&self) -> bool {
         let project = self.project();

@@ -172,7 +172,7 @@ fn applied(value: Node<'_>) -> Option<(Node<'_>, Vec<Node<'_>>)> {
 /// Whether this call works along one dimension, which is not the first.
 fn is_along_rows(call: Node<'_>, by_position: &[Node<'_>]) -> bool {
     // These take another argument first.
-    let at = usize::from(call.is_call(&["norm", "topk", "kthvalue"]));
+    let at = usize::from(call.is_call(&["norm", "vector_norm", "topk", "kthvalue"]));
     match call.keyword("dim").or(by_position.get(at).copied()) {
         Some(dimension) => dimension.text().parse::<i64>().is_ok_and(|it| it > 0 || it == -1),
         None => call.is_call(&["topk", "kthvalue"]) && call.keyword("axis").is_none(),

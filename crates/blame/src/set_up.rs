@@ -24,12 +24,8 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     let class = if write.is_own_attribute() { method.class()? } else { *write.value()?.classes().first()? };
     // The work may be spread over helpers that only one method calls.
     let caller_of = |helper: Node<'a>| {
-        let [call] = helper.callers()[..] else { return None };
-        let is_only_use =
-            call.project.named(Kind::Attribute, helper.name()).all(|it| Some(it) == call.callee())
-                && !helper.name().ends_with("__")
-                && !api::CALLED_BY_TORCH.contains(&helper.name());
-        (is_only_use && call.receiver()?.is_self() && call.loops().next().is_none()).then_some(call)
+        let [call] = sight::all_calls(helper)?[..] else { return None };
+        (call.receiver()?.is_self() && call.loops().next().is_none()).then_some(call)
     };
     let is_spread = write.is_own_attribute() && reads.iter().any(|read| read.scope() != method);
     let outer = caller_of(method).filter(|_| is_spread && method.name() != "__init__");

@@ -1,7 +1,9 @@
 //! Which expressions may share a value's memory, and whether one of them outlives its function.
 
 use whyoom_knowledge::api;
-use whyoom_source::{Kind, Node, Role};
+use whyoom_source::{Kind, Node, Role, closure};
+
+use crate::uses;
 
 /// Functions that hand on the items of their arguments, and keep nothing.
 const ITERATORS: &[&str] = &["zip", "enumerate", "reversed", "sorted", "tqdm"];
@@ -38,4 +40,30 @@ pub(crate) fn may_be_kept(read: Node<'_>) -> bool {
             || node.method_call().is_some_and(may_register)
             || node.scope() != read.scope()
     })
+}
+
+/// Whether this object is only asked for something, here or in the functions that it is passed to, and so gets no lasting name.
+pub(crate) fn is_only_used(object: Node<'_>) -> bool {
+    let gives_itself = |def: &Node| def.results(Kind::Return).iter().any(|it| it.is_self());
+    let mut is_in_sight = true;
+    closure(object, |read| {
+        let is_asked = match read.method_call() {
+            Some(call) => {
+                call.parent().is_some_and(|it| it.is(Kind::Effect))
+                    || !call.targets().iter().any(gives_itself)
+            }
+            None => read.under(Kind::Subscript, Role::Value).is_some() || uses::is_counted(*read),
+        };
+        let parameter = read.passed_to().and_then(|call| {
+            let [function] = call.targets()[..] else { return None };
+            let mut parameters =
+                function.all(Role::Parameter).filter(|_| function.results(Kind::Yield).is_empty());
+            parameters.find(|it| it.argument_in(call) == Some(*read))
+        });
+        let is_lazy = read.is(Kind::Name) && read.scope() != read.owner()
+            || read.ancestors().any(|it| it.is(Kind::Generator));
+        is_in_sight &= !is_lazy && (is_asked || parameter.is_some() || !may_be_kept(*read));
+        parameter.map(Node::reads).unwrap_or_default()
+    });
+    is_in_sight
 }

@@ -1,5 +1,6 @@
 //! Whether the source shows every use of a container, so that what it does not show can be ruled out.
 
+use whyoom_knowledge::api;
 use whyoom_source::{File, Kind, Node, Role};
 
 /// Functions that read all of an object's attributes without naming them.
@@ -97,7 +98,9 @@ fn is_related<'a>(attribute: Node<'a>, class: Node<'a>) -> bool {
 /// The objects whose attributes are all read at once.
 fn reflected<'a>(near: Node<'a>) -> impl Iterator<Item = Node<'a>> {
     let of_calls = near.project.calls(READS_ATTRIBUTES).into_iter().filter_map(|call| call.positional(0));
-    let of_dicts = near.project.named(Kind::Attribute, "__dict__").filter_map(Node::value);
+    // `self.__dict__.update(options)` reads none.
+    let reads = |table: &Node| table.method_call().is_none_or(|call| call.name() != "update");
+    let of_dicts = near.project.named(Kind::Attribute, "__dict__").filter(reads).filter_map(Node::value);
     of_calls.chain(of_dicts).filter(|object| object.may_run())
 }
 
@@ -191,4 +194,36 @@ pub(crate) fn last_use<'a>(statement: Node<'a>, reads: &[Node<'a>]) -> Option<No
         .filter(|it| *it == statement || reads.iter().any(|read| it.contains(*read)))
         .last()?;
     (reads.iter().all(is_here) && last.backward_passes().is_empty()).then_some(last)
+}
+
+/// The calls of a method that runs only when it is called by name, and then at once.
+pub(crate) fn all_calls(method: Node<'_>) -> Option<Vec<Node<'_>>> {
+    let name = method.name();
+    let is_plain = method.is_bound_method()
+        && method.results(Kind::Yield).is_empty()
+        && !name.ends_with("__")
+        && !api::CALLED_BY_TORCH.contains(&name)
+        && !may_be_looked_up(method)
+        && method.project.texts(name).next().is_none();
+    let is_lazy = |call: &Node| call.ancestors().any(|it| it.is(Kind::Generator));
+    let mentions = method.project.named(Kind::Attribute, name);
+    let calls = mentions.map(|it| it.under(Kind::Call, Role::Callee).filter(|call| !is_lazy(call)));
+    calls.collect::<Option<Vec<_>>>().filter(|calls| is_plain && !calls.is_empty())
+}
+
+/// Whether an object of this class may give itself away, as an argument, a bound method or in a closure, and so be run
+/// under another name.
+pub(crate) fn hands_self_on(class: Node<'_>) -> bool {
+    let gets_out = |own: Node<'_>| {
+        own.scope().scope() != own.class().unwrap_or(class)
+            || match own.under(Kind::Attribute, Role::Value) {
+                Some(member) => class.method(member.name()).is_some() && member.role() != Role::Callee,
+                None => {
+                    own.role() != Role::Callee
+                        && own.under(Kind::Return, Role::Value).is_none()
+                        && own.passed_to().is_none_or(|call| call.name() != "super")
+                }
+            }
+    };
+    class.mro().into_iter().flat_map(Node::walk).any(|it| it.is_self() && !it.is(Kind::Param) && gets_out(it))
 }

@@ -91,20 +91,6 @@ pub(crate) fn finished_weights<'a>(
             && read.precedes(next_stage)
             && (calls_own || read.role() == Role::Callee)
     };
-    // Under another name, or as a hook, it might still be run.
-    let gets_out = |own: Node<'a>| {
-        own.is_self()
-            && !own.is(Kind::Param)
-            && (own.scope().scope() != own.class().unwrap_or(class)
-                || match own.under(Kind::Attribute, Role::Value) {
-                    Some(member) => class.method(member.name()).is_some() && member.role() != Role::Callee,
-                    None => {
-                        own.role() != Role::Callee
-                            && own.under(Kind::Return, Role::Value).is_none()
-                            && own.passed_to().is_none_or(|call| call.name() != "super")
-                    }
-                })
-    };
     let mut names: Vec<String> = Vec::new();
     for path in siblings.iter().chain([holder.path]) {
         let Some(Reference::Attribute(name)) = path.links.first().map(Reference::of) else { return None };
@@ -121,7 +107,7 @@ pub(crate) fn finished_weights<'a>(
         && variable.loops().next().is_none()
         && last.precedes(next_stage)
         && uses.iter().all(is_finished)
-        && !class.mro().into_iter().flat_map(Node::walk).any(gets_out);
+        && !sight::hands_self_on(class);
     is_unused.then(|| {
         Culprit::new(variable.statement(), Advice::DeleteFinishedAttributes { attributes, names }, edits)
     })
@@ -162,7 +148,8 @@ fn left_on_object<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
                             || group.iter().any(|member| member.statement().value() == Some(to))
                     })
             };
-            runs_only_for(read.scope(), method)
+            let is_called_here = |calls: Vec<Node<'a>>| calls.iter().all(|call| call.scope() == method);
+            (read.scope() == method || sight::all_calls(read.scope()).is_some_and(is_called_here))
                 && (read.role() == Role::Callee || read.method_call().is_some_and(keeps_nothing))
         };
         attribute.is_own_attribute()
@@ -176,23 +163,6 @@ fn left_on_object<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     let attributes = group.iter().map(|it| it.text()).collect::<Vec<_>>().join(", ");
     let edits = method.all(Role::Body).last()?.finished_with(&format!("del {attributes}"));
     Some(Culprit::new(group[0].statement(), Advice::DeleteFinishedAttributes { attributes, names }, edits))
-}
-
-/// Whether this function is the method, or a helper that nothing but the method mentions.
-fn runs_only_for<'a>(function: Node<'a>, method: Node<'a>) -> bool {
-    let mut mentions = function.project.named(Kind::Attribute, function.name()).peekable();
-    function == method
-        || function.is_bound_method()
-            && function.results(Kind::Yield).is_empty()
-            && !function.name().starts_with("__")
-            && !sight::may_be_looked_up(function)
-            && function.project.texts(function.name()).next().is_none()
-            && mentions.peek().is_some()
-            && mentions.all(|it| {
-                it.role() == Role::Callee
-                    && it.scope() == method
-                    && !it.ancestors().any(|it| it.is(Kind::Generator))
-            })
 }
 
 /// An optimizer refers to its model's weights, and a scheduler to its optimizer.

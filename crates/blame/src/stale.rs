@@ -199,25 +199,14 @@ fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
         attribute.function().filter(|def| def.name() == "__init__" && attribute.is_own_attribute())?;
     let class = constructor.class().filter(|class| !class.inherits(|base| base != "object"))?;
     // Nothing of the object may run later, as a generator, a callback or under another name.
-    let stays_inside = |own: Node| {
-        let member = own.under(Kind::Attribute, Role::Value);
-        own.is(Kind::Param)
-            || own.scope().scope() == class
-                && member.is_some_and(|it| it.role() == Role::Callee || class.method(it.name()).is_none())
-    };
-    let is_closed = class
-        .walk()
-        .all(|it| !matches!(it.kind(), Kind::Yield | Kind::Generator) && (!it.is_self() || stays_inside(it)));
+    let is_closed = !sight::hands_self_on(class)
+        && !class.walk().any(|it| matches!(it.kind(), Kind::Yield | Kind::Generator));
     let [made] = constructor.callers()[..] else { return None };
     let statement = made.under(Kind::Assign, Role::Value).filter(|it| it.all(Role::Target).count() == 1)?;
     let owner = statement.child(Role::Target)?;
     let reads = sight::reads_of_value(owner)?;
-    let is_used_up = |read: &Node| {
-        let call = read.method_call().or(read.passed_to());
-        call.is_some_and(|call| call.under(Kind::Effect, Role::Value).is_some() && call.stores().is_empty())
-            && (read.method_call().is_some() || !sharing::may_be_kept(*read))
-    };
-    let last = sight::last_use(statement, &reads).filter(|_| is_closed && reads.iter().all(is_used_up))?;
+    let last = sight::last_use(statement, &reads)
+        .filter(|_| is_closed && reads.iter().all(|it| sharing::is_only_used(*it)))?;
     last.finished_with(&format!("{}.{} = None", owner.text(), attribute.name()))
 }
 

@@ -27,10 +27,12 @@ impl<'a> Uses<'a> {
             Step::Key(key) => Reference::Key(key),
             _ => Reference::Item,
         });
-        let reads =
-            sight::all_reads(named_by(outermost)).or_else(|| sight::reads_until_rebound(outermost))?;
-        let whole = Uses { nodes: reads, are_shared: false };
-        whole.inside(&inward.collect::<Vec<_>>())
+        let (named, to_entry) = named_by(outermost);
+        let (reads, path) = match sight::all_reads(named) {
+            Some(reads) => (reads, to_entry.into_iter().chain(inward).collect::<Vec<_>>()),
+            None => (sight::reads_until_rebound(outermost)?, inward.collect()),
+        };
+        Uses { nodes: reads, are_shared: false }.inside(&path)
     }
 
     /// The uses of what `path` leads to from these; `None` if it may get out of sight.
@@ -221,13 +223,27 @@ fn returned_to(value: Node<'_>) -> Option<(Option<usize>, Vec<Node<'_>>)> {
     is_in_sight.then(|| (tuple.and_then(|it| it.children().position(|it| it == value)), calls))
 }
 
-/// The attribute for which this variable is only a short name, as after `kept = self.kept`; or else itself.
-fn named_by(place: Node<'_>) -> Node<'_> {
+/// The attribute or table for which this variable is only a short name, as after `kept = self.kept`, or else itself;
+/// and the way to the entry, after `kept = table[name]` or `kept = table.setdefault(name, [])`.
+pub(crate) fn named_by(place: Node<'_>) -> (Node<'_>, Option<Reference<'_>>) {
     let bindings = if place.is(Kind::Name) { place.reaching() } else { Vec::new() };
-    let [binding] = bindings[..] else { return place };
+    let [binding] = bindings[..] else { return (place, None) };
     let from =
         binding.given().filter(|from| from.parts.is_empty() && assigned_to(from.node) == Some(binding));
-    from.map(|from| from.node).filter(|node| node.is_own_attribute()).unwrap_or(place)
+    let Some(value) = from.map(|from| from.node) else { return (place, None) };
+    let entry = match value.kind() {
+        Kind::Subscript => value.value().zip(value.child(Role::Index).filter(|it| !it.is(Kind::Slice))),
+        Kind::Call if value.name() == "setdefault" && value.positional(1).is_some_and(Node::is_blank) => {
+            value.receiver().zip(value.positional(0))
+        }
+        _ => None,
+    };
+    match entry {
+        Some((table, key)) if key.is(Kind::Text) => (table, Some(Reference::Key(key.name()))),
+        Some((table, _)) => (table, Some(Reference::Item)),
+        None if value.is_own_attribute() => (value, None),
+        None => (place, None),
+    }
 }
 
 /// The variable, or the tuple of them, that this value is given to.

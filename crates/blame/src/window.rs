@@ -5,7 +5,7 @@ use whyoom_rules::rules::{graph_kept, growing_cat};
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
-use crate::lengths::{Length, head_read, length_compared, longest, tail_read};
+use crate::lengths::{Length, head_read, length_compared, length_of, longest, tail_read};
 use crate::matching::Match;
 use crate::uses::{self, Uses};
 use crate::{best, sight};
@@ -82,10 +82,10 @@ pub(crate) fn dict_entry<'a>(store: &Store<'a>) -> Option<Node<'a>> {
 }
 
 /// A table by step, of which only `kept[step]` and `kept[step - n]` are read, just after the store.
-fn newest_keys(store: &Store<'_>, reads: &[Node<'_>]) -> Option<(String, Vec<Edit>)> {
+fn newest_keys<'a>(store: &Store<'a>, reads: &[Node<'a>]) -> Option<(String, Vec<Edit>)> {
     let entry = dict_entry(store)?;
     let (table, key) = (entry.value()?, entry.child(Role::Index).filter(|it| counts_up(*it))?);
-    let distance = |read: &Node<'_>| {
+    let distance = |read: &Node<'a>| {
         let index = match read.method_call() {
             Some(call) => call.positional(0).filter(|_| call.name() == "get"),
             None => {
@@ -100,15 +100,22 @@ fn newest_keys(store: &Store<'_>, reads: &[Node<'_>]) -> Option<(String, Vec<Edi
         let index =
             index.filter(|_| read.scope() == key.scope() && read.loops().last() == key.loops().last())?;
         match index.text().strip_prefix(key.text())?.trim() {
-            "" => store.site.always_runs_before(*read).then_some(0),
-            back => back.strip_prefix('-')?.trim().parse::<u64>().ok(),
+            "" => store.site.always_runs_before(*read).then_some(Length::Number(0)),
+            back => {
+                let lag = index
+                    .children()
+                    .last()
+                    .filter(|it| back.strip_prefix('-').map(str::trim) == Some(it.text()))?;
+                length_of(lag, store.site)
+            }
         }
     };
-    let most = reads.iter().map(distance).collect::<Option<Vec<_>>>()?.into_iter().max()?;
+    let most = longest(reads.iter().map(distance).collect::<Option<_>>()?)?;
+    let count = most.parse::<u64>().map_or(format!("{most} + 1"), |most| (most + 1).to_string());
     let (old, table, key) = (key.fresh_name("old"), table.text(), key.text());
     let lines =
         format!("for {old} in [{old} for {old} in {table} if {old} < {key} - {most}]:\n\tdel {table}[{old}]");
-    Some(((most + 1).to_string(), vec![store.site.followed_by(&lines)?]))
+    Some((count, vec![store.site.followed_by(&lines)?]))
 }
 
 /// Whether this is the variable of an outermost `range` loop, or a counter that starts once and only goes up.
@@ -263,7 +270,8 @@ pub(crate) fn concatenated<'a>(found: &Match<'a, '_>) -> Option<Culprit<'a>> {
 
 pub(crate) fn is_deque(store: &Store<'_>) -> bool {
     let makes_one = |made: &Node| made.is(Kind::Call) && made.find("deque").next().is_some();
-    store.place.outermost().identities().iter().any(makes_one)
+    let place = store.place.outermost();
+    [place, uses::named_by(place).0].into_iter().flat_map(Node::identities).any(|it| makes_one(&it))
 }
 
 /// The statement after which the list can be trimmed. After a loop over one batch's samples, once is enough.

@@ -121,7 +121,12 @@ pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let mut watched = all.filter_map(|holding| cx.process.observation_of(&holding.path));
     let stack = watched.find_map(|seen| seen.growth().next()).map(|store| cx.frames(store.stack));
     // An image gets its pixels at its first use, which is not where it was stored.
-    stack.filter(|stack| !stack.iter().any(decodes_image)).unwrap_or_default()
+    let stack = stack.filter(|stack| !stack.iter().any(decodes_image));
+    // A loop's variable only names one thing after another, each of which may be larger than the last.
+    let is_variable = holdings.main().is_some_and(|it| it.path.links.iter().all(|link| *link == Link::Graph));
+    let only_names =
+        |stack: &Vec<Frame>| is_variable && stack.first().is_some_and(|it| cx.program.is_loop_header(it));
+    stack.filter(|stack| !only_names(stack)).unwrap_or_default()
 }
 
 pub fn question<'a>(

@@ -36,7 +36,7 @@ pub const GIVES_TENSOR: Names = &[
 pub const REDUCTIONS: Names = &["mean", "sum", "std", "var", "norm", "min", "max", "median", "count_nonzero"];
 /// Those that take a dimension away and give one tensor,
 pub const REDUCES_DIMENSION: Names =
-    &["sum", "mean", "norm", "std", "var", "amax", "amin", "argmax", "argmin", "logsumexp"];
+    &["sum", "mean", "norm", "vector_norm", "std", "var", "amax", "amin", "argmax", "argmin", "logsumexp"];
 /// and those that give a few values from along it, with their indices.
 pub const SELECTS_ALONG_DIMENSION: Names = &["max", "min", "median", "topk", "kthvalue"];
 pub const GIVES_POSITION: Names = &["argmax", "argmin"];

@@ -17,7 +17,9 @@ pub fn label(advice: &Advice) -> &'static str {
         | KeepBest { .. }
         | KeepOneKey { .. }
         | KeepEnds { .. } => "added here, and never removed",
-        PartNeverRead { .. } | ReduceBeforeStoring { .. } | ReturnNothing { .. } => "stored here, and kept",
+        PartNeverRead { .. } | KeepKeys { .. } | ReduceBeforeStoring { .. } | ReturnNothing { .. } => {
+            "stored here, and kept"
+        }
         ClearEachEpoch { .. } | RenameEpochHook { .. } => "added here, and never cleared",
         ResetMetric { .. } => "kept here, and nothing resets it",
         ResetLibraryObject { .. } => "what is passed here is kept",
@@ -117,6 +119,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             format!("only the best of {} is ever read: choose it as each entry comes, and drop the others", code(container)),
         PartNeverRead { container, part } =>
             format!("each entry of {} keeps {}, which nothing reads from there: leave it out", code(container), code(part)),
+        KeepKeys { container, keys } =>
+            format!("of each entry of {}, the program reads only {}: leave the rest out", code(container), code(keys)),
         ReduceBeforeStoring { container, reduction } =>
             format!("of each entry of {}, only {} is ever read: store that instead", code(container), code(reduction)),
         ReturnNothing { container, function } => format!(

@@ -66,6 +66,10 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
             "d = torch.cat([torch.cdist(rows, b).amin(1) for rows in a.chunk(16)]).topk(10).indices",
         ),
         (
+            "d = (a[ids.unique()] @ b.t()).argmax(1)",
+            "d = torch.cat([(rows @ b.t()).argmax(1) for rows in a[ids.unique()].chunk(16)])",
+        ),
+        (
             "d = a.mm(b.t()).max(1).values",
             "d = torch.cat([rows.mm(b.t()).max(1).values for rows in a.chunk(16)])",
         ),
@@ -86,11 +90,30 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
     ] {
         assert_eq!(patched(body, &[900, 8]), None, "{body}");
     }
-    assert_eq!(
-        patched("d = torch.cdist(a, b)\nreturn d.argmin(-1)", &[4, 900, 8]),
-        None,
-        "batches of matrices"
-    );
+    let in_batches = |body| patched(body, &[8, 900, 8]);
+    for (body, expected) in [
+        (
+            "d = torch.cdist(a, b).argmin(-1)",
+            "torch.cdist(rows, others).argmin(-1) for rows, others in zip(a.chunk(16), b.chunk(16))",
+        ),
+        (
+            "d = (a @ b.transpose(1, 2)).amax(2)",
+            "(rows @ others).amax(2) for rows, others in zip(a.chunk(16), b.transpose(1, 2).chunk(16))",
+        ),
+        (
+            "d = torch.linalg.vector_norm(a.unsqueeze(3) - a.unsqueeze(2), dim=1)",
+            "torch.linalg.vector_norm(rows - others, dim=1) for rows, others in zip(a.unsqueeze(3).chunk(16), a.unsqueeze(2).chunk(16))",
+        ),
+    ] {
+        assert_eq!(in_batches(body), Some(format!("d = torch.cat([{expected}])")));
+    }
+    for body in [
+        "d = (a @ b.transpose(0, 2)).amax(2)",
+        "d = torch.cdist(a, b).amin(0)",
+        "d = torch.cdist(a, c).amin(2)",
+    ] {
+        assert_eq!(in_batches(body), None, "{body}");
+    }
 }
 
 #[test]

@@ -72,7 +72,10 @@ fn advice(spike: &Spike, subject: &Subject) -> String {
         (Origin::OtherCode, Some((_, usual))) => {
             subject.advice_or(&format!("do this in batches of about {usual}, as the usual step does"))
         }
-        (Origin::OtherCode, None) => subject.advice_or("do this in smaller pieces, or on the CPU"),
+        (Origin::OtherCode, None) if finding.memory.is_card() => {
+            subject.advice_or("do this in smaller pieces, or on the CPU")
+        }
+        (Origin::OtherCode, None) => subject.advice_or("do this in smaller pieces"),
         (Origin::LargeInput, Some(_)) => "cap the size of a batch, and split any that is larger".into(),
         (Origin::LargeInput, None) => {
             "cap the size of a sample by truncating, cropping or dropping it, or batch by total size rather than by count"

@@ -121,10 +121,7 @@ pub fn finding(variable: Node<'_>) -> Finding<'_> {
             .filter(|it| bound(it) && (*it == variable || !is_deleted(it)))
             .map(Node::name)
             .collect();
-        // The load may have failed, and been forgiven.
-        let is_tried =
-            variable.ancestors().any(|it| matches!(it.kind(), Kind::Try | Kind::With) && !it.contains(last));
-        let certain = !is_tried && (variable.always_runs_before(last) || variable.statement() == last);
+        let certain = variable.always_runs_before(last) || variable.statement() == last;
         let line = if certain {
             format!("del {}", names.join(", "))
         } else {

@@ -2,6 +2,8 @@ use whyoom_source::{Kind, Node, Project, Role};
 
 use super::{Finding, Page};
 
+const REGISTRARS: &[&str] = &["register_hook", "register_prehook"];
+
 pub(super) const PAGE: Page = Page {
     id: "hook-cycle",
     summary: "A hook on a tensor, or on its `grad_fn`, refers back to that tensor or to the object that keeps it.",
@@ -23,25 +25,31 @@ def watch(activation, scores):
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let dropped = |call: &Node| call.under(Kind::Effect, Role::Value).is_some();
-    let calls = project.calls(&["register_hook", "register_prehook"]).into_iter().filter(dropped);
+    let calls = project.calls(REGISTRARS).into_iter().filter(dropped);
     calls.filter_map(|call| Some(finding(call, closes_cycle(call)?))).collect()
+}
+
+/// The `x` of `x.register_hook(…)` or `x.grad_fn.register_prehook(…)`.
+pub fn hooked_tensor(call: Node<'_>) -> Option<Node<'_>> {
+    let hooked = call.receiver().filter(|_| call.is_call(REGISTRARS))?;
+    let tensor = hooked.value().filter(|_| hooked.is(Kind::Attribute) && hooked.name() == "grad_fn");
+    tensor.or(Some(hooked)).filter(|it| it.is(Kind::Name))
 }
 
 /// The variable by which the hook leads back to the tensor.
 fn closes_cycle(call: Node<'_>) -> Option<Node<'_>> {
-    let hooked = call.receiver()?;
-    let node_of = hooked.value().filter(|_| hooked.is(Kind::Attribute) && hooked.name() == "grad_fn");
-    let tensor = node_of.unwrap_or(hooked);
+    let tensor = hooked_tensor(call)?;
+    let is_on_node = call.receiver() != Some(tensor);
     let is_weight =
         |it: &Node| it.is_call(&["parameters", "named_parameters", "Parameter"]) || it.name() == "weight";
-    if !tensor.is(Kind::Name) || tensor.dependencies().iter().any(is_weight) && node_of.is_none() {
+    if !is_on_node && tensor.dependencies().iter().any(is_weight) {
         return None;
     }
     captured(call.positional(0)?).into_iter().find(|variable| {
         variable.name() == tensor.name()
             && variable.owner() == tensor.owner()
             && variable.owner().is(Kind::Def)
-            || node_of.is_some() && variable.is_self() && keeps_tensors(call)
+            || is_on_node && variable.is_self() && keeps_tensors(call)
     })
 }
 

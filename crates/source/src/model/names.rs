@@ -86,12 +86,24 @@ impl<'a> Node<'a> {
                 let branch = later.upwards().find(|other| other.parent() == Some(parent));
                 return !node.is_statement() || branch.is_none_or(|branch| branch.role() == node.role());
             }
-            if node.is_statement() && !matches!(parent.kind(), Kind::With | Kind::Try) || parent.is(Kind::For)
-            {
+            if node.is_statement() && !parent.completes(node.role()) || parent.is(Kind::For) {
                 break;
             }
         }
         false
+    }
+
+    /// Whether the code after this statement is reached only once all of that block of it has run.
+    fn completes(self, block: Role) -> bool {
+        let leaves = |handler: Node| {
+            let last = handler.all(Role::Body).last();
+            last.is_some_and(|it| matches!(it.kind(), Kind::Raise | Kind::Return | Kind::Jump))
+        };
+        match self.kind() {
+            Kind::With => !self.all(Role::Part).filter_map(Node::value).any(|it| it.is_call(&["suppress"])),
+            Kind::Try => block == Role::Finally || self.all(Role::Part).all(leaves),
+            _ => false,
+        }
     }
 
     /// Whether every way through this statement makes one of these bindings.

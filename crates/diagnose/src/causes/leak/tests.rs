@@ -241,6 +241,21 @@ fn a_store_that_was_seen_is_blamed_even_with_no_source() {
 }
 
 #[test]
+fn a_loop_stores_nothing_in_its_own_variable() {
+    let basis = |line: &str| {
+        let recording = growing().with_source(&format!("while True:\n    pass\n{line}\n    pass\n"));
+        let mut recording = changed(recording, |it| it.path.links = vec![Link::Graph]);
+        let holder = recording.process().censuses[0].holdings[0].path.clone();
+        observe(&mut recording, holder, Change::Added, 3);
+        recording.diagnosis().findings.remove(0).blame.unwrap().basis
+    };
+    assert_eq!(
+        ["for kept in totals:", "if kept := more():"].map(basis),
+        [Basis::Allocation, Basis::Observed]
+    );
+}
+
+#[test]
 fn a_container_inside_an_item_is_known_by_that_items_class() {
     let recording = changed(growing(), |it| {
         it.path.links = vec![Link::Item, Link::Attribute("outputs".into()), Link::Item];

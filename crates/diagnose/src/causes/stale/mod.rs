@@ -64,7 +64,7 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     let here = |finding: &&Finding| finding.memory == memory.device.into();
     if !results.findings.iter().filter(here).any(|finding| finding.growth.is_some()) {
         let stage = finished_stage(cx, memory);
-        results.notes.extend(training_state(cx, memory).filter(|_| stage.is_none()));
+        results.notes.extend(stage.is_none().then(|| training_state(cx, memory)).flatten());
         results.findings.extend(stage.or_else(|| intermediate(cx, memory)));
     }
     if !results.findings.iter().any(|finding| here(&finding)) {
