@@ -206,6 +206,10 @@ pub enum Advice {
     ClearCheckpoint {
         attribute: String,
     },
+    /// A cached loader that only set-up calls, and more than once.
+    ClearFunctionCache {
+        function: String,
+    },
     /// A dict of loaded files that only set-up reads.
     ClearLoadedFiles {
         table: String,

@@ -8,6 +8,7 @@ mod batches;
 mod best;
 mod broadcast;
 mod caches;
+mod checkpoints;
 mod containers;
 mod cycle;
 mod entries;

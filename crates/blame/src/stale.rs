@@ -2,15 +2,13 @@
 
 use whyoom_evidence::HolderPath;
 use whyoom_knowledge::api::{MAY_SHARE_STORAGE, SHARES_STORAGE};
-use whyoom_rules::rules::checkpoint_kept;
-use whyoom_source::{Edit, Kind, Node, Role, closure};
+use whyoom_source::{Kind, Node, Role, closure};
 
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Object, Reference};
 use crate::seen::Seen;
-use crate::shortlist::Shortlist;
 use crate::stages::{finished_attributes, finished_stage, finished_weights};
-use crate::{entries, library, sharing, sight};
+use crate::{checkpoints, entries};
 
 pub(crate) fn culprit<'a>(
     seen: &Seen<'a>,
@@ -19,9 +17,7 @@ pub(crate) fn culprit<'a>(
 ) -> Option<Culprit<'a>> {
     whole(seen, holder.clone())
         .or_else(|| entries::unread(seen, &holder, siblings))
-        .or_else(|| behind_keys(seen, &holder))
-        .or_else(|| in_uncalled_closure(seen, &holder))
-        .or_else(|| in_closure_of_set_up(seen, &holder))
+        .or_else(|| checkpoints::out_of_view(seen, &holder))
         .or_else(|| finished_weights(seen, &holder, siblings))
 }
 
@@ -32,31 +28,15 @@ fn whole<'a>(seen: &Seen<'a>, mut holder: Holder<'a>) -> Option<Culprit<'a>> {
     let mut bindings = holder.objects[0].bindings.clone();
     bindings.retain(|binding| binding.assignment().is_some_and(|site| site.is(Kind::Assign)));
     bindings.sort_by_key(|binding| !seen.allocates_in(binding.statement()));
-    if let Some(variable) = bindings.iter().find(|binding| is_loaded(**binding)) {
-        let in_use =
-            variable.reads().into_iter().any(|read| seen.is_in_step(read) && !seen.is_in_step(*variable));
-        let advice = Advice::DeleteCheckpoint { variable: variable.name().into() };
-        let culprit = Culprit::of_rule(checkpoint_kept::finding(*variable), advice);
-        let edits = || sight::reads_of_value(*variable).and_then(|reads| cleared(*variable, &reads));
-        return (!in_use).then(|| Culprit { edits: culprit.edits.clone().or_else(edits), ..culprit });
+    if let Some(variable) = bindings.iter().find(|binding| checkpoints::is_loaded(**binding)) {
+        return checkpoints::in_variable(seen, *variable);
     }
-    in_function_cache(seen, &holder)
-        .or_else(|| in_table_of_files(seen))
-        .or_else(|| kept_on_object(seen, &holder))
+    checkpoints::in_store(seen, &holder)
         .or_else(|| bindings.iter().copied().find_map(last_steps_result))
         .or_else(|| finished_stage(seen, &holder, *bindings.iter().max()?))
         .or_else(|| finished_attributes(seen, &holder))
         .or_else(|| replaced_attribute(seen, &holder))
         .or_else(|| replaced_entry(seen, &holder))
-}
-
-/// Whether this is given a checkpoint, or a part of one.
-fn is_loaded<'a>(binding: Node<'a>) -> bool {
-    let same_data = |node: Node<'a>| {
-        std::iter::successors(Some(node), |node| node.last_step().map(|(whole, _)| whole))
-            .flat_map(Node::identities)
-    };
-    binding.identities().into_iter().flat_map(same_data).any(Node::loads_checkpoint)
 }
 
 /// An attribute that each step replaces with something that does not depend on it.
@@ -78,141 +58,6 @@ fn replaced_attribute<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         Advice::ClearBeforeReplacing { attribute: attribute.excerpt() },
         statement.preceded_by(&format!("{} = None", attribute.text())).map(|edit| vec![edit]),
     ))
-}
-
-/// A checkpoint in the cache of the function that loads it, which no step calls.
-fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let culprit =
-        holder.passes_through("_lru_cache_wrapper").then(|| library::function_cache(seen, holder))??;
-    let function = culprit.at.statement();
-    (function.walk().any(Node::loads_checkpoint)
-        && !function.child(Role::Body)?.repeats()
-        && !seen.is_in_step(function.child(Role::Body)?))
-    .then_some(culprit)
-}
-
-/// A checkpoint in a dict of what has been loaded, which loads it again if need be, and which no step reads.
-fn in_table_of_files<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
-    let load = entries::load(seen)?;
-    let table = load
-        .under(Kind::Assign, Role::Value)?
-        .child(Role::Target)
-        .filter(|it| it.is(Kind::Subscript))?
-        .value()?;
-    let is_cache = load.conditions().any(|test| test.text().ends_with(&format!(" not in {}", table.text())));
-    let reads = sight::reads_of_value(table)?;
-    if !is_cache || reads.iter().any(|read| read.scope() != load.scope() || seen.is_for_steps(*read)) {
-        return None;
-    }
-    let is_ours =
-        |line: &&Node<'a>| line.module() == load.module() && !seen.is_in_step(**line) && !line.trains();
-    let last = seen.allocating.first()?.iter().rfind(is_ours).filter(|line| line.scope() != load.scope());
-    let is_in_reach = table.is(Kind::Name) && table.owner().is(Kind::Module);
-    let edit = last
-        .map(|it| it.loops().last().unwrap_or(*it))
-        .filter(|it| is_in_reach && !it.trains())
-        .and_then(|it| it.finished_with(&format!("{}.clear()", table.text())));
-    Some(Culprit::new(load.statement(), Advice::ClearLoadedFiles { table: table.excerpt() }, edit))
-}
-
-/// A checkpoint that only a view of its keys leads to.
-fn behind_keys<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let load = entries::load(seen).filter(|_| holder.passes_through("dict_keys"))?;
-    let of_checkpoint = |call: &Node<'a>| call.dependencies().contains(&load) && sharing::may_be_kept(*call);
-    let call = Shortlist::of(seen.project.calls(&["keys"]).into_iter().filter(of_checkpoint)).sole()?;
-    let is_read_whole = |read: &Node<'a>| read.scope() != call.scope() || seen.is_in_step(*read);
-    call.receiver().filter(|table| !table.reads().iter().any(is_read_whole))?;
-    // Still a view, with the operators of a set.
-    let edit = call.receiver()?.wrapped("dict.fromkeys");
-    Some(Culprit::new(call, Advice::CopyKeys, Some(vec![edit])))
-}
-
-/// A checkpoint that a lambda closes over, where only code that cannot run calls that.
-fn in_uncalled_closure<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let at = holder.objects.iter().position(|it| matches!(it.via, Reference::Closure(_)))?;
-    let ([place], load) = (&holder.objects[..at].last()?.bindings[..], entries::load(seen)?) else {
-        return None;
-    };
-    let is_dead = |read: &Node| !read.may_run() && !read.function().is_some_and(sight::may_be_looked_up);
-    let (function, calls) = (place.given()?.node, sight::reads_of_value(*place)?);
-    let is_uncalled = function.is(Kind::Lambda)
-        && !calls.is_empty()
-        && calls.iter().all(is_dead)
-        && function
-            .find(holder.objects[at].via.name()?)
-            .next()?
-            .reads()
-            .iter()
-            .all(|it| function.contains(*it));
-    let advice = Advice::DropUncalledClosure {
-        function: place.excerpt(),
-        variable: holder.objects[at].via.name()?.into(),
-    };
-    is_uncalled.then(|| Culprit::new(load.statement(), advice, None))
-}
-
-/// A checkpoint that an inner function closes over, where that function never comes within a step's reach.
-fn in_closure_of_set_up<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let name = holder.objects.iter().find(|it| matches!(it.via, Reference::Closure(_)))?.via.name()?;
-    let statement = entries::load(seen)?.under(Kind::Assign, Role::Value)?;
-    let variable = statement.child(Role::Target).filter(|it| it.is(Kind::Name) && it.name() == name)?;
-    let reads = sight::reads_of_value(variable)?;
-    let function =
-        Some(reads.first()?.scope()).filter(|it| it.is(Kind::Def) && it.scope() == variable.scope())?;
-    let stays_in_set_up = |node: Node<'a>| {
-        let is_followed = |call: Node| !call.targets().is_empty() || !call.stores().is_empty();
-        let leaves = match node.kind() {
-            Kind::Return => node.scope().has_unseen_callers(),
-            // Torch and other libraries call an object's attributes unseen.
-            Kind::Attribute => node.is_written(),
-            _ => false,
-        };
-        !leaves && !seen.is_for_steps(node) && node.passed_to().is_none_or(is_followed)
-    };
-    let mut ways =
-        function.reads().into_iter().flat_map(|read| read.dependents(|it| it.role() != Role::Callee));
-    let is_unused = reads.iter().all(|read| read.scope() == function)
-        && function.child(Role::Decorator).is_none()
-        && function.results(Kind::Yield).is_empty()
-        && ways.all(stays_in_set_up);
-    let advice = Advice::DropClosureAfterSetUp { function: function.name().into(), variable: name.into() };
-    is_unused.then(|| Culprit::new(statement, advice, None))
-}
-
-/// A checkpoint in an attribute that no step reads.
-fn kept_on_object<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let attributes =
-        holder.objects.iter().flat_map(|object| &object.bindings).filter(|node| node.is(Kind::Attribute));
-    let attribute = attributes.copied().find(|node| is_loaded(*node))?;
-    let reads = attribute.reads();
-    if reads.iter().any(|read| seen.is_for_steps(*read)) {
-        return None;
-    }
-    let advice = Advice::ClearCheckpoint { attribute: attribute.excerpt() };
-    let edits = cleared(attribute, &reads).or_else(|| cleared_by_owner(attribute));
-    Some(Culprit::new(attribute.statement(), advice, edits))
-}
-
-/// For a constructor's attribute: clears it where the object is made, if only that block uses the object.
-fn cleared_by_owner(attribute: Node<'_>) -> Option<Vec<Edit>> {
-    let constructor =
-        attribute.function().filter(|def| def.name() == "__init__" && attribute.is_own_attribute())?;
-    let class = constructor.class().filter(|class| !class.inherits(|base| base != "object"))?;
-    // Nothing of the object may run later, as a generator, a callback or under another name.
-    let is_closed = !sight::hands_self_on(class)
-        && !class.walk().any(|it| matches!(it.kind(), Kind::Yield | Kind::Generator));
-    let [made] = constructor.callers()[..] else { return None };
-    let statement = made.under(Kind::Assign, Role::Value).filter(|it| it.all(Role::Target).count() == 1)?;
-    let owner = statement.child(Role::Target)?;
-    let reads = sight::reads_of_value(owner)?;
-    let last = sight::last_use(statement, &reads)
-        .filter(|_| is_closed && reads.iter().all(|it| sharing::is_only_used(*it)))?;
-    last.finished_with(&format!("{}.{} = None", owner.text(), attribute.name()))
-}
-
-/// Sets this place to `None` after the last of its reads, if the block that fills it has them all.
-fn cleared<'a>(place: Node<'a>, reads: &[Node<'a>]) -> Option<Vec<Edit>> {
-    sight::last_use(place.statement(), reads)?.finished_with(&format!("{} = None", place.text()))
 }
 
 /// An entry, under a fixed key, that each step replaces with something that does not depend on its table.

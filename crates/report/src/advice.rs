@@ -64,6 +64,7 @@ pub fn label(advice: &Advice) -> &'static str {
         AvoidCapturingSelf { .. } | WeakenReference { .. } => "this reference closes the cycle",
         DeleteCheckpoint { .. }
         | ClearCheckpoint { .. }
+        | ClearFunctionCache { .. }
         | ClearLoadedFiles { .. }
         | DeleteCheckpointEntries { .. } => "loaded here, and never let go",
         DeleteAfterStep { .. } | ClearBeforeReplacing { .. } => {
@@ -215,6 +216,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         DeleteCheckpoint { variable } => format!(
             "{} once the state is restored; `map_location=\"cpu\"` also keeps it off the card", del(variable)),
         ClearCheckpoint { attribute } => format!("set {} to `None` once the state is restored", code(attribute)),
+        ClearFunctionCache { function } =>
+            format!("call {} once set-up is over: the steps never ask for it", code(&format!("{function}.cache_clear()"))),
         ClearLoadedFiles { table } => format!("empty {} once set-up is over: the steps never read it", code(table)),
         DeleteCheckpointEntries { entries, needs_size: true, .. } =>
             format!("the steps need only a size from {}: note that once, and let the rest go", code(entries)),

@@ -22,6 +22,8 @@ const ODD_SIZE: f64 = 2.5;
 const HISTORY_SHARE: f64 = 2.0 / 3.0;
 /// Without a history, two or three layers' results are alive at a time, and so one is at least this part.
 const ONE_LAYER_SHARE: f64 = 0.25;
+const LAYER_BLOCKS: usize = 3;
+const NEARLY_ALL: f64 = 0.9;
 
 pub fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {
     let elements =
@@ -101,8 +103,9 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let in_batches =
         usual_batch.and_then(|usual| symptom_on(cx, Symptom::LargeBatch { usual, variables }, stack, &apart));
     // A whole set in one batch is too large with or without its history.
+    let needs_batches = usual_batch.is_some() || is_one_layer(cx, memory, &spike);
     let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart)
-        .map(|answer| Answer { patch: answer.patch.filter(|_| usual_batch.is_none()), ..answer });
+        .map(|answer| Answer { patch: answer.patch.filter(|_| !needs_batches), ..answer });
     spike.builds_history = without_grad.is_some();
     let in_chunks = || symptom_on(cx, Symptom::Peak(variables), stack, leaves_at.as_slice());
     let is_spread = is_spread_over_layers(cx, memory, &spike);
@@ -142,6 +145,20 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         certain: true,
         ..cx.finding(spike, memory.device)
     }
+}
+
+/// Whether the peak is no more than one layer needs with no history: its input, its result, and that again once activated.
+fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
+    let shares = memory.summit.iter().filter(|it| it.step == spike.when.step).flat_map(|it| &it.shares);
+    let blocks = |part: &Share| {
+        let made = part.bytes.saturating_sub(part.carried);
+        let size = cx.site(memory.device, part.stack).map_or(0, |site| site.largest.min(made));
+        std::iter::repeat_n(size, made.checked_div(size).unwrap_or(0).min(LAYER_BLOCKS as u64) as usize)
+    };
+    let mut sizes: Vec<_> = shares.flat_map(blocks).collect();
+    sizes.sort_unstable();
+    let largest = total(sizes.into_iter().rev().take(LAYER_BLOCKS));
+    share(largest, spike.peak.saturating_sub(spike.usual_peak)) >= NEARLY_ALL
 }
 
 /// Whether the peak is many layers' results, alive at once as only a history keeps them.

@@ -154,3 +154,15 @@ fn a_peak_of_many_layers_at_once_is_a_history_and_is_blamed_on_their_call() {
     };
     assert_eq!([with(8), with(2)], [(6, true), (3, false)]);
 }
+
+#[test]
+fn gradients_are_not_switched_off_for_a_peak_that_one_layer_needs_anyway() {
+    let with = |blocks: u64| {
+        let mut recording = rising_in("torch/nn/modules/module.py", "_call_impl").with_source(EVALUATION);
+        let stack = recording.memory().summit.as_ref().unwrap().stack;
+        let site = recording.site(6, |_| 0);
+        (site.stack, site.active_steps, site.largest) = (stack, 1, 199 * MIB / blocks);
+        recording.diagnosis().findings[0].patch.is_some()
+    };
+    assert_eq!([with(3), with(8)], [false, true]);
+}
