@@ -244,6 +244,8 @@ pub enum Advice {
     ScheduleProfiler,
     MoveBatchInLoop,
     EvaluateWithoutGradients,
+    /// Gradients are on, but the peak is one layer's, which it would need without them too.
+    EvaluateInParts,
     /// Every pair of two sets' rows is made, only to be reduced.
     BroadcastInChunks,
     /// Likewise their distances or products.

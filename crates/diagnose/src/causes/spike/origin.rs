@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use whyoom_blame::{Answer, Symptom};
+use whyoom_blame::{Advice, Answer, Symptom};
 use whyoom_evidence::{Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
 use whyoom_knowledge::{Activity, ownership};
 
@@ -103,9 +103,12 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let in_batches =
         usual_batch.and_then(|usual| symptom_on(cx, Symptom::LargeBatch { usual, variables }, stack, &apart));
     // A whole set in one batch is too large with or without its history.
-    let needs_batches = usual_batch.is_some() || is_one_layer(cx, memory, &spike);
-    let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart)
-        .map(|answer| Answer { patch: answer.patch.filter(|_| !needs_batches), ..answer });
+    let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart).map(|answer| {
+        match is_one_layer(cx, memory, &spike) {
+            true => Answer { advice: Advice::EvaluateInParts, patch: None, ..answer },
+            false => Answer { patch: answer.patch.filter(|_| usual_batch.is_none()), ..answer },
+        }
+    });
     spike.builds_history = without_grad.is_some();
     let in_chunks = || symptom_on(cx, Symptom::Peak(variables), stack, leaves_at.as_slice());
     let is_spread = is_spread_over_layers(cx, memory, &spike);

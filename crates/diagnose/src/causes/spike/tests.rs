@@ -162,7 +162,8 @@ fn gradients_are_not_switched_off_for_a_peak_that_one_layer_needs_anyway() {
         let stack = recording.memory().summit.as_ref().unwrap().stack;
         let site = recording.site(6, |_| 0);
         (site.stack, site.active_steps, site.largest) = (stack, 1, 199 * MIB / blocks);
-        recording.diagnosis().findings[0].patch.is_some()
+        let found = recording.diagnosis().findings.remove(0);
+        (found.advice == Some(whyoom_blame::Advice::EvaluateInParts), found.patch.is_some())
     };
-    assert_eq!([with(3), with(8)], [false, true]);
+    assert_eq!([with(3), with(8)], [(true, false), (false, true)]);
 }
