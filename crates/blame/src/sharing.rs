@@ -16,6 +16,7 @@ pub(crate) fn is_new(node: Node<'_>) -> bool {
     matches!(node.kind(), Kind::Operation | Kind::Test)
         || node.is_scalar()
         || node.is(Kind::Attribute) && node.name() == "shape"
+        || node.is_call(api::LINEAR_ALGEBRA) && node.comes_from(&["torch", "numpy"])
         || calls.iter().any(|names| node.is_call(names))
             && node.name() != "float"
             && node.keyword("assign").is_none()

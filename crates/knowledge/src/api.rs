@@ -51,6 +51,12 @@ pub const COMPUTES: Names = &[
     "len", "clone", "copy", "cat", "stack", "concatenate", "matmul", "mm", "bmm", "spmm", "einsum", "topk", "sort",
     "argsort", "argmax", "argmin", "softmax", "normalize", "cdist", "nonzero", "tolist",
 ];
+/// Functions of PyTorch and NumPy that factorise, solve or transform, and give new arrays.
+#[rustfmt::skip]
+pub const LINEAR_ALGEBRA: Names = &[
+    "svd", "svdvals", "svd_lowrank", "pca_lowrank", "eig", "eigh", "eigvals", "eigvalsh", "qr", "cholesky", "inv", "inverse",
+    "pinv", "pinverse", "solve", "lstsq", "det", "slogdet", "cov", "corrcoef", "fft", "rfft", "fft2", "rfft2", "stft",
+];
 /// Methods that return the tensor or module itself, or as good as.
 pub const SAME_OBJECT: Names =
     &["to", "cuda", "cpu", "eval", "train", "half", "float", "double", "requires_grad_"];
