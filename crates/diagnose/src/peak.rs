@@ -111,7 +111,7 @@ impl Breakdown {
         let heads = named_modules(cx, moment).into_iter().filter(|(path, _)| parts::makes_logits(path));
         self.transfer(total(heads.map(|(_, bytes)| bytes)), Role::Activations, Role::Logits);
         let of_backward = moment.shares.iter().filter(|part| part.stack == moment.stack);
-        let fresh = total(of_backward.map(|part| part.bytes.saturating_sub(part.carried)));
+        let fresh = total(of_backward.map(|part| part.fresh()));
         if self.role_of(cx, memory.device, moment.stack) == Role::Gradients
             && fresh <= in_loss.saturating_mul(LOSS_GRADIENTS)
         {

@@ -218,6 +218,13 @@ pub struct Share {
     pub carried: Bytes,
 }
 
+impl Share {
+    /// The part of `bytes` that was allocated in this step.
+    pub fn fresh(&self) -> Bytes {
+        self.bytes.saturating_sub(self.carried)
+    }
+}
+
 /// One allocation that the caching allocator made from the driver. Of an expandable segment, a run of pages.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

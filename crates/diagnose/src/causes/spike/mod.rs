@@ -133,7 +133,7 @@ fn builds_a_model(cx: &Context, memory: &Memory, tall: &TallStep) -> bool {
     let built = match memory.summit.as_ref().filter(|summit| summit.step == tall.step) {
         Some(summit) => {
             let parts = summit.shares.iter().filter(|part| builds(part.stack));
-            total(parts.map(|part| part.bytes.saturating_sub(part.carried)))
+            total(parts.map(|part| part.fresh()))
         }
         None => {
             let was_active =
@@ -229,7 +229,7 @@ fn tallest_step(cx: &Context, memory: &Memory) -> Option<Finding> {
 
 /// The stack that made most of a rise, if one did; else the one that topped it off, unless that added next to nothing.
 fn main_part(summit: &Moment, rise: Bytes) -> StackId {
-    let made = |part: &&Share| share(part.bytes.saturating_sub(part.carried), rise);
+    let made = |part: &&Share| share(part.fresh(), rise);
     let tops_off =
         summit.shares.iter().any(|part| part.stack == summit.stack && made(&part) >= TOPPING_SHARE);
     let least = if tops_off { MAIN_SHARE } else { LARGE_SHARE };

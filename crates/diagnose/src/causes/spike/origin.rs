@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use whyoom_blame::{Advice, Answer, Symptom};
-use whyoom_evidence::{Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
+use whyoom_evidence::{Bytes, Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
 use whyoom_knowledge::{Activity, ownership};
 
 use super::{OddTensor, Origin, Spike};
@@ -150,15 +150,26 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     }
 }
 
+/// What the highest peak consists of, if it is this spike's.
+fn shares_of<'a>(memory: &'a Memory, spike: &Spike) -> impl Iterator<Item = &'a Share> {
+    memory.summit.iter().filter(|it| it.step == spike.when.step).flat_map(|it| &it.shares)
+}
+
+/// The most that one block of this step can be of this part.
+fn largest_block(cx: &Context, memory: &Memory, part: &Share) -> Option<Bytes> {
+    cx.site(memory.device, part.stack).map(|site| site.largest.min(part.fresh()))
+}
+
 /// Whether the peak is no more than one layer needs with no history: its input, its result, and that again once activated.
 fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
-    let shares = memory.summit.iter().filter(|it| it.step == spike.when.step).flat_map(|it| &it.shares);
     let blocks = |part: &Share| {
-        let made = part.bytes.saturating_sub(part.carried);
-        let size = cx.site(memory.device, part.stack).map_or(0, |site| site.largest.min(made));
-        std::iter::repeat_n(size, made.checked_div(size).unwrap_or(0).min(LAYER_BLOCKS as u64) as usize)
+        let size = largest_block(cx, memory, part).unwrap_or(0);
+        std::iter::repeat_n(
+            size,
+            part.fresh().checked_div(size).unwrap_or(0).min(LAYER_BLOCKS as u64) as usize,
+        )
     };
-    let mut sizes: Vec<_> = shares.flat_map(blocks).collect();
+    let mut sizes: Vec<_> = shares_of(memory, spike).flat_map(blocks).collect();
     sizes.sort_unstable();
     let largest = total(sizes.into_iter().rev().take(LAYER_BLOCKS));
     share(largest, spike.peak.saturating_sub(spike.usual_peak)) >= NEARLY_ALL
@@ -166,17 +177,14 @@ fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
 
 /// Whether the peak is many layers' results, alive at once as only a history keeps them.
 fn is_spread_over_layers(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
-    let shares = memory.summit.iter().filter(|it| it.step == spike.when.step).flat_map(|it| &it.shares);
-    let layers: Vec<&Share> = shares.filter(|it| cx.is_doing(it.stack, Activity::Forward)).collect();
-    let made = |layer: &Share| layer.bytes.saturating_sub(layer.carried);
-    let whole = total(layers.iter().map(|layer| made(layer)));
+    let layers: Vec<&Share> =
+        shares_of(memory, spike).filter(|it| cx.is_doing(it.stack, Activity::Forward)).collect();
+    let whole = total(layers.iter().map(|layer| layer.fresh()));
     // Layers that are alike have one stack.
-    let block = |layer: &Share| {
-        cx.site(memory.device, layer.stack).map_or(made(layer), |site| site.largest.min(made(layer)))
-    };
+    let block = |layer: &Share| largest_block(cx, memory, layer).unwrap_or(layer.fresh());
     share(whole, spike.peak.saturating_sub(spike.usual_peak)) >= HISTORY_SHARE
         && layers.iter().all(|layer| {
-            share(block(layer), whole) < ONE_LAYER_SHARE && share(made(layer), whole) < HISTORY_SHARE
+            share(block(layer), whole) < ONE_LAYER_SHARE && share(layer.fresh(), whole) < HISTORY_SHARE
         })
 }
 
