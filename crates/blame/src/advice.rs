@@ -76,7 +76,13 @@ pub enum Advice {
         container: String,
         function: String,
     },
+    /// The method `summary` reads it after each epoch.
     ClearEachEpoch {
+        container: String,
+        summary: String,
+    },
+    /// Likewise, but there was only one epoch.
+    KeepLessInEpoch {
         container: String,
     },
     /// Only `on_epoch_end` empties it, which should be called `hook`.

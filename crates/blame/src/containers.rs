@@ -42,8 +42,8 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
         (Advice::AddOnlyWithGradients { container }, Some(edits))
     } else if let Some(culprit) = caches::advise(found).or_else(|| drop_what_is_not_read(found)) {
         return culprit;
-    } else if let Some(edits) = clear_each_epoch(store) {
-        (Advice::ClearEachEpoch { container }, Some(edits))
+    } else if let Some((summary, edits)) = clear_each_epoch(store) {
+        (Advice::ClearEachEpoch { container, summary: summary.into() }, Some(edits))
     } else {
         let advice = general_advice(found, container);
         let is_chain = matches!(advice, Advice::UnlinkPrevious { .. });
@@ -177,8 +177,8 @@ fn push_only_with_gradients(store: &Store<'_>) -> Option<Vec<Edit>> {
     Some(edits)
 }
 
-/// Lists that steps fill side by side, and that are summed up after each pass over the batches.
-fn clear_each_epoch(store: &Store<'_>) -> Option<Vec<Edit>> {
+/// Lists that steps fill side by side, and that are summed up after each pass over the batches. The method that does so.
+fn clear_each_epoch<'a>(store: &Store<'a>) -> Option<(&'a str, Vec<Edit>)> {
     let statement = store.site.statement();
     let beside = statement.parent()?.all(statement.role()).filter_map(Node::value).flat_map(Node::stores);
     let others =
@@ -189,7 +189,7 @@ fn clear_each_epoch(store: &Store<'_>) -> Option<Vec<Edit>> {
     let lists: Vec<_> = [store.place].into_iter().chain(others.filter(is_read_there)).collect();
     let lines: Vec<_> = lists.iter().map(|list| format!("{}.clear()", list.text())).collect();
     let is_alike = lists.iter().all(|list| summary_of(*list, store.site) == Some(last));
-    last.finished_with(&lines.join("\n")).filter(|_| is_alike)
+    Some(last.scope().name()).zip(last.finished_with(&lines.join("\n"))).filter(|_| is_alike)
 }
 
 /// The last statement of the one method that reads this list, if that runs after the steps of every epoch.

@@ -164,6 +164,12 @@ impl Program {
         nodes.into_iter().filter_map(attempt).collect()
     }
 
+    /// Whether the source has the step loop, and that runs no function of this name.
+    pub fn is_outside_steps(&self, function: &str, step_loop: &[Frame]) -> bool {
+        let step = Seen::new(self.project(), &[], step_loop).step_loop;
+        step.is_some_and(|step| step.reach().iter().all(|code| code.name() != function))
+    }
+
     /// The calls that may have run whose dotted name, with imports resolved, ends with one of these.
     pub fn calls(&self, names: &[&str]) -> Vec<Spot> {
         let last_parts: Vec<_> = names.iter().map(|name| plain(name)).collect();

@@ -20,7 +20,9 @@ pub fn label(advice: &Advice) -> &'static str {
         PartNeverRead { .. } | KeepKeys { .. } | ReduceBeforeStoring { .. } | ReturnNothing { .. } => {
             "stored here, and kept"
         }
-        ClearEachEpoch { .. } | RenameEpochHook { .. } => "added here, and never cleared",
+        ClearEachEpoch { .. } | KeepLessInEpoch { .. } | RenameEpochHook { .. } => {
+            "added here, and never cleared"
+        }
         ResetMetric { .. } => "kept here, and nothing resets it",
         ResetLibraryObject { .. } => "what is passed here is kept",
         BoundQueue { .. } | QueueNotRead { .. } => "queued here",
@@ -126,7 +128,9 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             format!("of each entry of {}, only {} is ever read: store that instead", code(container), code(reduction)),
         ReturnNothing { container, function } => format!(
             "each future in {} keeps what {} returns, which nothing reads: return nothing", code(container), code(function)),
-        ClearEachEpoch { container } => format!(
+        KeepLessInEpoch { container } => format!(
+            "one epoch added all this, so keep less in {}: {KEEP_LESS}. For more epochs, also clear it after each", code(container)),
+        ClearEachEpoch { container, .. } => format!(
             "clear {} once the epoch's results have been read; they then no longer count earlier epochs", code(container)),
         DeleteIntermediate { attribute } => format!("make it a local variable, or end the function with {}", del(attribute)),
         DeleteLeftover { variable } => format!("{} after its last use, or move that code into a function", del(variable)),

@@ -215,6 +215,15 @@ fn library<'a>(cx: &Context, holding: &'a Holding) -> Option<&'a str> {
 fn add_loop(cx: &Context, finding: &mut Finding, phase: Option<&Phase>, step_loop: &[Frame]) {
     let passes = phase.map_or(0, |phase| phase.passes);
     let evaluates = phase.is_some_and(|phase| phase.kind == PhaseKind::Evaluation);
+    // A run that was stopped stands for a longer one.
+    if let Some(Advice::ClearEachEpoch { container, summary }) = &finding.advice
+        && passes == 1
+        && cx.run.job.ending != Some(Ending::Stopped)
+        && cx.program.is_outside_steps(summary, step_loop)
+    {
+        (finding.advice, finding.patch) =
+            (Some(Advice::KeepLessInEpoch { container: container.clone() }), None);
+    }
     let mut certain = true;
     amend(finding, |leak| {
         let kind = leak.kind;

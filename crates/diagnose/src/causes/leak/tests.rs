@@ -333,3 +333,36 @@ fn rare_growth_has_not_stopped_if_its_line_runs_again_at_the_end() {
     let levelled = Some(Harmless::Levelled { until: 40 });
     assert_eq!([with(100, 100), with(40, 80), with(100, 300)], [None, levelled, levelled]);
 }
+
+#[test]
+fn a_list_is_cleared_after_each_epoch_only_if_there_are_more_epochs() {
+    const SOURCE: &str = "class Scores:
+    def __init__(self): self.rows = []
+    def add(self, x): self.rows.append(x)
+    def on_epoch_end(self):
+        print(sorted(self.rows))
+scores = Scores()
+for epoch in range(epochs):
+    for x in batches:
+        scores.add(model(x))
+    scores.on_epoch_end()
+";
+    let is_patched = |step_line, passes, ending| {
+        let mut recording = Recording::training(100).with_source(SOURCE);
+        recording.site(9, |step| step);
+        let holding = recording.held_in("scores", 40);
+        holding.path.links.insert(0, whyoom_evidence::Link::Attribute("rows".into()));
+        holding.types.insert(0, "Scores".into());
+        holding.counts.insert(0, 1);
+        let stack = recording.stack(step_line);
+        let phase = &mut recording.process().phases[0];
+        (phase.stack, phase.passes) = (stack, passes);
+        recording.run.job.ending = Some(ending);
+        recording.diagnosis().findings[0].patch.is_some()
+    };
+    let (ended, stopped) = (whyoom_evidence::Ending::Exit(0), whyoom_evidence::Ending::Stopped);
+    assert!(!is_patched(8, 1, ended));
+    assert!(is_patched(8, 4, ended) && is_patched(8, 1, stopped));
+    // Here each epoch is a step.
+    assert!(is_patched(7, 1, ended));
+}
