@@ -28,6 +28,12 @@ pub enum Note {
     Leftover(Subject),
     /// NumPy arrays that one line made and freed a single time, far above the usual level.
     ArraysOnce(Subject),
+    /// The run's highest step, which is above the usual one by too little for a spike.
+    HighStep {
+        subject: Subject,
+        step: Step,
+        usual_peak: Bytes,
+    },
     /// Gradients and optimizer state of the training loop that ended at this step, which stay through the next.
     TrainingState {
         subject: Subject,

@@ -91,6 +91,15 @@ fn note(note: &Note, names: &Names) -> model::Note {
             );
             about(subject, NoteKind::Other, message)
         }
+        Note::HighStep { subject, step, usual_peak } => {
+            let message = format!(
+                "the peak of {} is from step {step}, which needs {} more than the usual step's {}",
+                subject.memory,
+                size(subject.bytes),
+                size(*usual_peak)
+            );
+            about(subject, NoteKind::Other, message)
+        }
         Note::TrainingState { subject, ended } => {
             let message = format!(
                 "{} keeps {} of gradients and optimizer state from the loop that ended at step {ended}. If that model \

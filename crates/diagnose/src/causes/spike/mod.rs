@@ -13,7 +13,7 @@ use whyoom_knowledge::frameworks::usage;
 
 use crate::context::{Context, Results};
 use crate::thresholds::{FEWEST_STEPS, SPIKE, WARM_UP, share, total};
-use crate::{Finding, Note, Problem, When};
+use crate::{Finding, Note, Problem, Subject, When};
 
 /// A spike reaches this many times the usual step's peak. Copying the model, or what was collected,
 /// only doubles it.
@@ -22,6 +22,8 @@ const SPIKE_RATIO: f64 = 2.5;
 /// many times the usual one and a peak this much higher will do.
 const SPIKE_RISE_RATIO: f64 = 4.0;
 const SPIKE_RATIO_OVER_BASE: f64 = 1.5;
+/// A lower step gets a note from this many times the usual peak.
+const NOTED_RATIO: f64 = 1.5;
 /// A step that failed was cut short, so it is unusual once it has asked for this many times the usual rise.
 const FAILED_RISE_RATIO: f64 = 1.5;
 /// Joining what many steps collected takes up to this many times its size.
@@ -102,21 +104,25 @@ fn usual_rise(cx: &Context, memory: &Memory, phase: u32) -> Option<Bytes> {
 
 /// The steps that are spikes, in order.
 pub(crate) fn spikes(cx: &Context, memory: &Memory) -> Vec<TallStep> {
-    let lowest = memory.timeline.iter().map(|span| span.floor).min().unwrap_or(0);
     let has_odd_shape = odd_tensor(cx, cx.census(Occasion::Peak)).is_some();
+    rises(cx, memory, |peak_ratio, rise_ratio| {
+        peak_ratio >= SPIKE_RATIO
+            || (has_odd_shape && rise_ratio >= SPIKE_RISE_RATIO && peak_ratio >= SPIKE_RATIO_OVER_BASE)
+    })
+}
+
+/// The steps that rise unexplained, and that stand out by their peak and their rise, each over the usual step's.
+fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -> Vec<TallStep> {
+    let lowest = memory.timeline.iter().map(|span| span.floor).min().unwrap_or(0);
     let is_spike = |tall: &&TallStep| {
         let Some(usual) = usual_rise(cx, memory, tall.phase) else { return false };
         let floor = tall.before.max(tall.after);
         let expected = floor.saturating_add(usual);
-        let stands_out = share(tall.peak, expected) >= SPIKE_RATIO
-            || (has_odd_shape
-                && share(tall.rise(), usual) >= SPIKE_RISE_RATIO
-                && share(tall.peak, expected) >= SPIKE_RATIO_OVER_BASE);
         let joins_collection = floor.saturating_sub(lowest) >= tall.rise() / JOINING;
         // The first step also compiles, tunes and builds state.
         tall.step > 1
             && tall.peak >= expected.saturating_add(SPIKE)
-            && stands_out
+            && stands_out(share(tall.peak, expected), share(tall.rise(), usual))
             && !joins_collection
             && !builds_a_model(cx, memory, tall)
     };
@@ -160,10 +166,27 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     }
     if cx.process.steps >= FEWEST_STEPS && !cx.ran_out_of(memory.device) {
         let leaks = results.findings.iter().any(|finding| finding.memory == memory.device.into());
-        results.findings.extend(
-            tallest_step(cx, memory).or_else(|| evaluation_with_history(cx, memory).filter(|_| !leaks)),
-        );
+        let spike = tallest_step(cx, memory, &spikes(cx, memory))
+            .or_else(|| evaluation_with_history(cx, memory).filter(|_| !leaks));
+        if spike.is_none() && !leaks {
+            results.notes.extend(high_step(cx, memory));
+        }
+        results.findings.extend(spike);
     }
+}
+
+/// A step that is too low for a spike still decides how much memory the run needs, if it is the highest.
+fn high_step(cx: &Context, memory: &Memory) -> Option<Note> {
+    let high = rises(cx, memory, |peak_ratio, _| peak_ratio >= NOTED_RATIO);
+    let summit = memory.summit.as_ref()?;
+    high.iter().find(|tall| tall.step == summit.step && tall.peak >= memory.startup_peak)?;
+    let finding = tallest_step(cx, memory, &high)?;
+    let Problem::Spike(spike) = &finding.problem else { return None };
+    Some(Note::HighStep {
+        subject: Subject::of(&finding),
+        step: spike.when.step,
+        usual_peak: spike.usual_peak,
+    })
 }
 
 /// An evaluation that builds a graph can stay high from step to step, since each output keeps its
@@ -200,8 +223,7 @@ pub(super) fn builds_history(finding: &Finding) -> bool {
     matches!(finding.problem, Problem::Spike(Spike { builds_history: true, .. }))
 }
 
-fn tallest_step(cx: &Context, memory: &Memory) -> Option<Finding> {
-    let spikes = spikes(cx, memory);
+fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Finding> {
     let tallest = spikes.iter().rev().max_by_key(|tall| tall.peak)?;
     let usual_peak = tallest.before.saturating_add(usual_rise(cx, memory, tallest.phase).unwrap_or(0));
     let summit = memory.summit.as_ref().filter(|summit| spikes.iter().any(|tall| tall.step == summit.step));
@@ -219,7 +241,7 @@ fn tallest_step(cx: &Context, memory: &Memory) -> Option<Finding> {
         when: Context::when(tallest.step, tallest.epoch, census),
         peak: tallest.peak,
         usual_peak,
-        recurrence: recurrence(&spikes, cx.process.steps),
+        recurrence: recurrence(spikes, cx.process.steps),
         origin: Origin::LargeInput,
         builds_history: false,
         odd_tensor: odd_tensor(cx, census),

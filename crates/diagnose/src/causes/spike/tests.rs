@@ -167,3 +167,19 @@ fn gradients_are_not_switched_off_for_a_peak_that_one_layer_needs_anyway() {
     };
     assert_eq!([with(3), with(8)], [(true, false), (false, true)]);
 }
+
+#[test]
+fn the_highest_step_gets_a_note_with_its_line_if_it_is_too_low_for_a_spike() {
+    let with = |usual: Bytes| {
+        let mut recording = rising_in("torch/functional.py", "cdist");
+        recording.memory().usual_rise = vec![usual * MIB];
+        recording.diagnosis()
+    };
+    let [spike, high, ordinary] = [70, 100, 135].map(with);
+    assert_eq!((spike.findings.len(), spike.notes.len()), (1, 0));
+    assert_eq!((high.findings.len(), ordinary.findings.len(), ordinary.notes.len()), (0, 0, 0));
+    let [Note::HighStep { subject, step: 21, usual_peak }] = &high.notes[..] else {
+        panic!("{:?}", high.notes)
+    };
+    assert_eq!((subject.bytes, *usual_peak, subject.at.as_ref().unwrap().line), (100 * MIB, 100 * MIB, 6));
+}
