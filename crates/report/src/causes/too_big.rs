@@ -38,6 +38,12 @@ pub fn words(too_big: &TooBig, subject: &Subject) -> Words {
         Some((_, saves)) if Some(*saves) < excess => {
             "no one change is enough: `whyoom fit`, with the same arguments, tries them together".into()
         }
+        Some((best @ Remedy::Sharding, _)) => {
+            format!(
+                "{}. For a Trainer or Lightning, `whyoom fit` with the same arguments tries that",
+                remedy(*best)
+            )
+        }
         Some((best, _)) if subject.finding.memory.is_card() => {
             format!("{}. `whyoom fit`, with the same arguments, tries such changes", remedy(*best))
         }
