@@ -215,12 +215,25 @@ fn steady(first: Point, later: &[Point], end: Step, precision: Precision) -> Opt
     let is_full = precision == Precision::Exact && evicts && is_over(without_creep, QUIET_NOISY);
     let has_slowed = share(late, bytes) < LAST_THIRD_SHARE && longest_gap < span / 3;
     let has_stopped = is_full || has_slowed || is_over((main_end, longest_gap), quiet_share);
+    let swept = swept_since(later, end, span / 3, bytes).filter(|_| precision == Precision::Exact);
     let (shape, until) = (
-        if has_stopped { Shape::Levelled } else { Shape::Growing },
-        if is_full { without_creep.0 } else { until },
+        if has_stopped || swept.is_some() { Shape::Levelled } else { Shape::Growing },
+        if is_full { without_creep.0 } else { swept.unwrap_or(until) },
     );
     let bytes = if are_stages { level - first.value } else { bytes };
     Some(Trend { shape, bytes, per_step: share(bytes, until.saturating_sub(start)), until })
+}
+
+/// A table that is swept now and then seems to keep all that came since the last sweep. It has filled if it goes on
+/// falling back, and gets no higher in the last third of the steps than in the one before. The step by which it had.
+fn swept_since(points: &[Point], end: Step, third: Step, grown: Bytes) -> Option<Step> {
+    let from = |steps: Step| points.partition_point(|point| point.step <= end.saturating_sub(steps));
+    let (middle, last) = (points.get(from(2 * third)..from(third))?, points.get(from(third)..)?);
+    let top = |points: &[Point]| points.iter().map(|point| point.value).max();
+    let (level, slack) = (top(middle)?, scale(grown, LAST_THIRD_SHARE));
+    let sweeps = last.windows(2).filter(|pair| pair[1].low < pair[0].value).count();
+    let filled = points.iter().find(|point| point.value.saturating_add(slack) >= level)?;
+    (sweeps >= FEWEST_RISES && top(last)?.abs_diff(level) < slack).then_some(filled.step)
 }
 
 /// Three stages of about one length, such as folds, that each keep about as much as the first. That is
@@ -321,6 +334,16 @@ mod tests {
             with(183)
         );
         assert_eq!(with(280).shape, Shape::Growing);
+    }
+
+    #[test]
+    fn a_table_that_is_swept_has_levelled_wherever_the_run_ends() {
+        for end in 310..330 {
+            let kept = |step: Step| step.min(80 + step % 10);
+            let trend = of_track(&(0..=end).map(|step| (step, 1000 * kept(step))).collect(), end).unwrap();
+            assert!(trend.shape == Shape::Levelled && (75..90).contains(&trend.until), "{end}: {trend:?}");
+            assert_eq!(shape(end, |step| 1000 * kept(step) + 200 * step), Some(Shape::Growing), "some stay");
+        }
     }
 
     #[test]
