@@ -33,9 +33,24 @@ const IN_USE: Measure = |sample| sample.malloc_used;
 
 /// Resident memory apart from tensors. Untouched tensors are not resident, so it is offset by the
 /// most that they ever were, to stay positive.
-fn beyond_tensors<'a>(samples: &'a [HostSample], bytes: Measure) -> impl Iterator<Item = (Step, Bytes)> + 'a {
+fn beyond_tensors<'a>(cx: &Context<'a>, bytes: Measure) -> impl Iterator<Item = (Step, Bytes)> + 'a {
+    let samples = &cx.process.host;
     let offset = samples.iter().map(|sample| sample.tensors).max().unwrap_or(0);
-    samples.iter().map(move |sample| (sample.step, bytes(sample).saturating_add(offset - sample.tensors)))
+    let value = move |sample: &HostSample| bytes(sample).saturating_add(offset - sample.tensors);
+    let set_up =
+        late_set_up(cx).map(|(before, after)| (after.step, value(after).saturating_sub(value(before))));
+    samples.iter().map(move |sample| {
+        let loaded = set_up.filter(|(since, _)| sample.step >= *since).map_or(0, |(_, bytes)| bytes);
+        (sample.step, value(sample).saturating_sub(loaded))
+    })
+}
+
+/// The samples around the start of training, if other steps came first. The first optimizer imports much of torch.
+fn late_set_up<'a>(cx: &Context<'a>) -> Option<(&'a HostSample, &'a HostSample)> {
+    let training = cx.process.phases.iter().filter(|it| it.kind == PhaseKind::Training && it.steps > 0);
+    let start = training.map(|it| it.first_step).min().filter(|start| *start > WARM_UP)?;
+    let samples = &cx.process.host;
+    samples.iter().rfind(|it| it.step < start).zip(samples.iter().find(|it| it.step >= start))
 }
 
 /// The first and last samples after warm-up.
@@ -97,7 +112,7 @@ fn grown<'a>(cx: &Context, earlier: &Census, later: &'a Census) -> Vec<(Holdings
 
 pub fn find(cx: &Context, results: &mut Results) {
     let samples = &cx.process.host;
-    let Some(trend) = trend::of_samples(beyond_tensors(samples, |sample| sample.anonymous)) else { return };
+    let Some(trend) = trend::of_samples(beyond_tensors(cx, |sample| sample.anonymous)) else { return };
     let resident = trend::of_samples(samples.iter().map(|sample| (sample.step, sample.anonymous)));
     let by_tensors = total(
         results
@@ -139,6 +154,9 @@ pub fn find(cx: &Context, results: &mut Results) {
             results.notes.extend(leak::note(&finding, Harmless::WillStop(limit)));
             continue;
         }
+        if finding.cause() == Cause::Fragmentation && stops_with_holder(cx, trend, &results.notes) {
+            continue;
+        }
         leak::amend(&mut finding, |leak| leak.limit = leak.limit.filter(|limit| !limit.fits));
         let Room { used, capacity } = room(cx);
         growth::forecast(cx, &mut finding, used, capacity);
@@ -156,9 +174,19 @@ pub fn find(cx: &Context, results: &mut Results) {
     }
 }
 
+/// Whether these are the holes between the tensors of a holder with a limit, and will still fit once that is full.
+fn stops_with_holder(cx: &Context, holes: Trend, notes: &[Note]) -> bool {
+    notes.iter().any(|note| {
+        let Note::Harmless { subject, reason: Harmless::WillStop(limit) } = note else { return false };
+        let to_come =
+            scale(limit.bytes.saturating_sub(subject.bytes), 1.0 + share(holes.bytes, subject.bytes));
+        !subject.memory.is_card() && subject.bytes >= holes.bytes / BESIDE_TENSORS && room(cx).takes(to_come)
+    })
+}
+
 /// Whether malloc's blocks have grown by much that no object accounts for. Holes alone vary too much from run to run.
 pub(crate) fn has_native_growth(cx: &Context) -> bool {
-    let used = trend::of_samples(beyond_tensors(&cx.process.host, IN_USE));
+    let used = trend::of_samples(beyond_tensors(cx, IN_USE));
     used.is_some_and(|used| used.bytes >= SEEN_PILE && by_holders(cx, &used, IN_USE).is_none())
 }
 
@@ -172,7 +200,7 @@ fn room(cx: &Context) -> Room {
 
 /// The trend of malloc's blocks, if they are growing.
 fn growth_in_use(cx: &Context) -> Option<Trend> {
-    trend::of_samples(beyond_tensors(&cx.process.host, IN_USE)).filter(|used| used.shape == Shape::Growing)
+    trend::of_samples(beyond_tensors(cx, IN_USE)).filter(|used| used.shape == Shape::Growing)
 }
 
 fn steady_growth(cx: &Context, trend: &Trend) -> Vec<(Finding, Trend)> {
@@ -204,7 +232,7 @@ fn in_earlier_stage(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
         cx.process.phases.iter().filter(|it| it.kind == PhaseKind::Training && it.steps >= FEWEST_STEPS);
     stages.find_map(|stage| {
         let during = |sample: &(Step, Bytes)| (stage.first_step..=stage.last_step).contains(&sample.0);
-        let trend = trend::of_samples(beyond_tensors(&cx.process.host, IN_USE).filter(during))
+        let trend = trend::of_samples(beyond_tensors(cx, IN_USE).filter(during))
             .filter(|it| it.shape == Shape::Growing && it.bytes >= GROWTH)?;
         // A cache of samples is full after one pass, which may be all that the stage had.
         let is_cache =
@@ -216,9 +244,7 @@ fn in_earlier_stage(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
 /// Shares out the trend of `measure` among the holders that grew, if they explain it.
 fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Finding, Trend)>> {
     let at = |step| {
-        beyond_tensors(&cx.process.host, measure)
-            .min_by_key(|sample| sample.0.abs_diff(step))
-            .map_or(0, |sample| sample.1)
+        beyond_tensors(cx, measure).min_by_key(|sample| sample.0.abs_diff(step)).map_or(0, |sample| sample.1)
     };
     let ((earlier, since), later) = (baseline(cx)?, cx.censuses.last()?);
     let holders = grown(cx, earlier, later);

@@ -1,3 +1,5 @@
+use whyoom_evidence::{Device, HostLimit};
+
 use super::*;
 use crate::Verdict;
 use crate::fixtures::Recording;
@@ -155,4 +157,41 @@ fn a_total_that_may_be_mapped_files_is_neither_a_leak_nor_healthy() {
     assert_eq!(verdict(&[], false), Verdict::Problem);
     assert_eq!(verdict(&[Gap::HostOnlyTotal], false), Verdict::Inconclusive);
     assert_eq!(verdict(&[Gap::HostOnlyTotal], true), Verdict::Problem);
+}
+
+#[test]
+fn what_is_imported_when_training_starts_late_is_not_growth() {
+    let with = |first_loop| {
+        let mut recording = Recording::of(&[(first_loop, 10), (PhaseKind::Training, 60)]);
+        let start = recording.process().phases[1].first_step;
+        let rises = [(start, 75), (49, 40), (50, 20)];
+        let sample = |step: Step| {
+            let risen = total(rises.iter().filter(|rise| rise.0 <= step).map(|rise| rise.1));
+            HostSample {
+                step,
+                anonymous: (300 + risen) << 20,
+                malloc_used: 100 << 20,
+                ..HostSample::default()
+            }
+        };
+        recording.process().host = (0..70).map(sample).collect();
+        causes(recording)
+    };
+    assert_eq!([PhaseKind::Evaluation, PhaseKind::Training].map(with), [vec![], vec![Cause::Unexplained]]);
+}
+
+#[test]
+fn the_holes_beside_a_holder_with_a_limit_stop_with_it() {
+    let with = |limit| {
+        let mut recording = heap(100, 1, 0);
+        recording.site(2, |step| step);
+        let holding = recording.held_in("window", 40);
+        (holding.types[0], holding.limit) = ("collections.deque".into(), Some(limit));
+        holding.blocks[0].device = Device::Cpu;
+        recording.memory().device = Device::Cpu;
+        recording.run.job.limit = Some(HostLimit { bytes: 1000 << 20, cgroup: false });
+        causes(recording)
+    };
+    // At the larger limit the tensors alone would fit.
+    assert_eq!([150, 400].map(with), [vec![], vec![Cause::Fragmentation]]);
 }

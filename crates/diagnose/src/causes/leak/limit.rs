@@ -27,6 +27,12 @@ pub(crate) struct Room {
     pub capacity: Option<Bytes>,
 }
 
+impl Room {
+    pub fn takes(self, more: Bytes) -> bool {
+        self.capacity.is_none_or(|capacity| share(self.used.saturating_add(more), capacity) <= USABLE_SHARE)
+    }
+}
+
 impl Limit {
     /// The holder has grown by `grown`; `size` is what a census found in one of its holdings.
     pub(crate) fn of(
@@ -41,8 +47,7 @@ impl Limit {
         let containers = known.and_then(|container| main.counts.get(container)).copied().unwrap_or(1);
         let items = main.limit?.saturating_mul(containers.max(1));
         let bytes = scale(total(holdings.0.iter().map(|entry| size(entry.0))), share(items, so_far));
-        let at_limit = room.used.saturating_add(bytes.saturating_sub(grown));
-        let fits = room.capacity.is_none_or(|capacity| share(at_limit, capacity) <= USABLE_SHARE);
+        let fits = room.takes(bytes.saturating_sub(grown));
         (share(grown, bytes) <= OVERRUN).then_some(Limit { items, bytes, fits })
     }
 }
