@@ -23,6 +23,8 @@ pub enum Measure {
     Tensors(Device),
     /// The same from this step on, by which set-up or an earlier stage is over.
     SettledTensors(Device, Step),
+    /// The same from this step on, by which a holder with a limit is full.
+    TensorsOnceFull(Device, Step),
     /// What the caching allocator has taken from a card.
     Reserved(Device),
     /// A main process's resident memory.
@@ -89,7 +91,9 @@ impl Measure {
             process.host.iter().filter_map(point).collect()
         };
         let mut points: Vec<(Step, Bytes, Bytes)> = match self {
-            Measure::Tensors(device) | Measure::SettledTensors(device, _) => {
+            Measure::Tensors(device)
+            | Measure::SettledTensors(device, _)
+            | Measure::TensorsOnceFull(device, _) => {
                 spans(device).map(|span| (span.step, span.floor, span.peak)).collect()
             }
             Measure::Reserved(device) => {
@@ -101,7 +105,10 @@ impl Measure {
             Measure::InUse => samples(|sample| Some(sample.malloc_used)),
             Measure::Worker => samples(|sample| sample.private_dirty),
         };
-        let first = if let Measure::SettledTensors(_, from) = self { from } else { 1 };
+        let first = match self {
+            Measure::SettledTensors(_, from) | Measure::TensorsOnceFull(_, from) => from,
+            _ => 1,
+        };
         points.retain(|point| point.0 >= first);
         // A span stands for the steps since the one before it, so the one that `until` falls in counts.
         points.truncate(points.partition_point(|point| point.0 < until) + 1);

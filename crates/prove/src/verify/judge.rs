@@ -1,6 +1,7 @@
 //! Before against after, for one finding.
 
-use whyoom_diagnose::{Cause, Finding, Hidden, Shape};
+use whyoom_diagnose::causes::leak::Harmless;
+use whyoom_diagnose::{Cause, Finding, Hidden, Note, Shape};
 use whyoom_evidence::{Bytes, Gap, Step};
 
 use super::{Comparison, Figures, Judgement, PastFailure, Patch, Verification, work};
@@ -16,6 +17,8 @@ const PEAK_CURED: f64 = 0.5;
 const STEADY: f64 = 0.5;
 /// A narrower measure must have risen by this part of the finding. Holes can be half of what is resident.
 const SHOWN: f64 = 0.4;
+/// A holder has stopped growing if it was full for one step in this many.
+const FULL_PART: Step = 3;
 /// After a failure, a rerun goes on for at least this many more steps, and one in this many, to show
 /// that it has got past it.
 const BEYOND_FAILURE: Step = 12;
@@ -119,7 +122,8 @@ pub fn judge(finding: &Finding, before: &Trial, after: &Trial) -> Verification {
     let is_blurred = readings.is_some_and(|(before, after)| {
         (after.peak < before.peak || may_be_in_holes) && !is_cured(finding, before, after)
     });
-    let closer = closer_reading(finding, before, after).filter(|_| is_blurred && until == steps);
+    let closer = closer_reading(finding, before, after).or_else(|| once_full(finding, before, after));
+    let closer = closer.filter(|_| is_blurred && until == steps);
     let (measure, steps, readings) =
         closer.map_or((measure, steps, readings), |(by, over, both)| (by, over, Some(both)));
     let readings = readings.filter(|_| finding.cause() != Cause::WorkerCuda);
@@ -162,6 +166,28 @@ fn closer_reading(
     };
     let (before, after) = measure.read(before, steps).zip(measure.read(after, steps))?;
     let shows_it = before.peak.saturating_sub(before.first) as f64 >= SHOWN * growth.bytes as f64;
+    (shows_it && is_cured(finding, before, after)).then_some((measure, steps, (before, after)))
+}
+
+/// A holder that is given a limit grows as before until it is full. It is judged by the steps after that, if the rerun's
+/// own diagnosis saw it stop.
+fn once_full(
+    finding: &Finding,
+    before: &Trial,
+    after: &Trial,
+) -> Option<(Measure, Step, (Reading, Reading))> {
+    let full = after.diagnosis.notes.iter().find_map(|note| match note {
+        Note::Harmless { subject, reason: Harmless::Levelled { until } }
+            if subject.holder == finding.holder =>
+        {
+            Some(*until)
+        }
+        _ => None,
+    })?;
+    let Measure::Tensors(device) = Measure::of(finding) else { return None };
+    let (measure, steps) = (Measure::TensorsOnceFull(device, full), before.steps());
+    let (before, after) = measure.read(before, steps).zip(measure.read(after, steps))?;
+    let shows_it = before.per_step > 0.0 && steps.saturating_sub(full) >= steps / FULL_PART;
     (shows_it && is_cured(finding, before, after)).then_some((measure, steps, (before, after)))
 }
 

@@ -1,5 +1,6 @@
+use whyoom_diagnose::causes::leak::Harmless;
 use whyoom_diagnose::causes::stale::Stale;
-use whyoom_diagnose::{Note, RanOut};
+use whyoom_diagnose::{Note, RanOut, Subject};
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Device, Gap, Moment, OutOfMemory, PhaseKind};
 use whyoom_knowledge::Activity;
@@ -68,6 +69,18 @@ fn missing(first: Trial, rerun: Trial) -> Missing {
         Judgement::OtherWork(missing) => missing,
         other => panic!("{other:?}"),
     }
+}
+
+#[test]
+fn a_holder_that_is_given_a_limit_is_cured_once_it_has_been_seen_full() {
+    let filling = |until: Step, holder: &str| {
+        let mut rerun = trial(100, |step| step.min(until) * MIB);
+        let subject = Subject { holder: leak(holder, MIB, 100).holder, ..Subject::default() };
+        rerun.diagnosis.notes.push(Note::Harmless { subject, reason: Harmless::Levelled { until } });
+        outcome(vec![rerun])
+    };
+    assert_eq!(filling(55, "a"), Outcome::Fixed);
+    assert_eq!([filling(80, "a"), filling(55, "b")], [Outcome::NoEffect; 2]);
 }
 
 #[test]

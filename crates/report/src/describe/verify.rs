@@ -138,6 +138,9 @@ fn comparison(Comparison { measure, before, after }: Comparison, steps: Step) ->
     let rate = |bytes| if bytes == 0 { "0".to_owned() } else { size(bytes) };
     let growth = match (before.bytes_per_step, after.bytes_per_step) {
         (0, 0) => String::new(),
+        (before, after) if let Measure::TensorsOnceFull(_, step) = measure => {
+            format!("{} per step → {} once it is full, at step {}; ", rate(before), rate(after), number(step))
+        }
         (before, after) => format!("{} per step → {}; ", rate(before), rate(after)),
     };
     let peak = match measure {
@@ -145,7 +148,7 @@ fn comparison(Comparison { measure, before, after }: Comparison, steps: Step) ->
         Measure::Reserved(_) => "reserved",
         Measure::InUse => "malloc's blocks at their peak",
         Measure::Worker => "a worker's peak",
-        Measure::Tensors(_) | Measure::Host => "peak",
+        Measure::Tensors(_) | Measure::TensorsOnceFull(..) | Measure::Host => "peak",
     };
     format!(
         "{growth}{peak} {} → {}, over the same {}",
