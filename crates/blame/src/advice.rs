@@ -165,6 +165,9 @@ pub enum Advice {
     Unregister {
         undo: &'static str,
     },
+    RestoreSignalHandler {
+        undo: String,
+    },
     UnregisterExitHandler {
         handler: String,
     },
@@ -235,6 +238,10 @@ pub enum Advice {
     },
     DeleteIntermediate {
         attribute: String,
+    },
+    DeleteEntry {
+        entry: String,
+        key: String,
     },
     DeleteLeftover {
         variable: String,

@@ -29,6 +29,8 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
         (Advice::RenameEpochHook { container, hook: hook.into() }, edits)
     } else if is_cut_elsewhere(store) {
         (Advice::CutFirstDimension { target: container }, None)
+    } else if parts::copies_its_owner(store) {
+        (Advice::UnlinkPrevious { variable: container }, parts::unlink_before_copying(store))
     } else if let Some(culprit) = window::concatenated(found) {
         return culprit;
     } else if growing_cat::addition(store).is_some() {

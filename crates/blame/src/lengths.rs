@@ -48,22 +48,35 @@ pub(crate) fn head_read<'a>(list: Node<'a>, site: Node<'a>) -> Option<Length<'a>
     match index.value().filter(|_| index.is(Kind::Slice)) {
         // A setting may be `None`, which means all.
         Some(end) => length_of(end, site).filter(|length| {
-            matches!(length, Length::Number(_))
+            (matches!(length, Length::Number(_)) || is_always_count(end))
                 && index.text().strip_prefix(':').map(str::trim) == Some(end.text())
         }),
         None => index.text().parse::<u64>().ok()?.checked_add(1).map(Length::Number),
     }
 }
 
-/// The most that this expression can be, in terms that mean the same at `site`.
-pub(crate) fn length_of<'a>(distance: Node<'a>, site: Node<'a>) -> Option<Length<'a>> {
-    let values = distance.identities();
+/// Whether the source gives this setting nothing but numbers above zero.
+fn is_always_count(setting: Node<'_>) -> bool {
+    written_numbers(setting).is_some_and(|all| all.iter().min() > Some(&0))
+        && !setting
+            .project
+            .named(Kind::Attribute, setting.name())
+            .any(|it| it.is_written() && !it.is_own_attribute())
+}
+
+/// The values that this expression is given, if all are written as whole numbers.
+fn written_numbers(expression: Node<'_>) -> Option<Vec<u64>> {
     let is_traced = |node: &Node| {
         matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute) && node.identities().len() > 1
     };
-    let numbers =
-        values.iter().filter(|node| !is_traced(node)).map(|value| value.text().replace('_', "").parse().ok());
-    match numbers.collect::<Option<Vec<u64>>>() {
+    let values = expression.identities().into_iter().filter(|node| !is_traced(node));
+    values.map(|value| value.text().replace('_', "").parse().ok()).collect()
+}
+
+/// The most that this expression can be, in terms that mean the same at `site`.
+pub(crate) fn length_of<'a>(distance: Node<'a>, site: Node<'a>) -> Option<Length<'a>> {
+    let values = distance.identities();
+    match written_numbers(distance) {
         _ if is_setting(distance, site) || is_fixed_length(distance, site) || is_option(distance, site) => {
             Some(Length::Setting(distance.text()))
         }

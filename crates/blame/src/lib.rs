@@ -30,6 +30,7 @@ mod retained;
 mod rows;
 mod seen;
 mod set_up;
+mod shared_table;
 mod sharing;
 mod shortlist;
 mod sight;

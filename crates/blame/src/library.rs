@@ -31,6 +31,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     } else {
         cached_property(seen, holder)
             .or_else(|| exit_handler(seen, holder))
+            .or_else(|| signal_handler(seen, holder))
             .or_else(|| registered(seen, holder))
             .or_else(|| mock(holder))
             .or_else(|| parameter_groups(seen, holder))
@@ -156,6 +157,20 @@ fn unregister(handler: Node<'_>) -> Option<Vec<Edit>> {
     let last = method.all(Role::Body).last()?;
     edits.push(if last.is(Kind::Return) { last.preceded_by(&line) } else { last.followed_by(&line) }?);
     Some(edits)
+}
+
+/// A handler that is installed again and again, and keeps the one that it replaces.
+fn signal_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let gives_handler =
+        |value: &Node| value.is_call(&["signal", "getsignal"]) && value.comes_from(&["signal"]);
+    let mut bindings = holder.objects.iter().flat_map(|object| &object.bindings);
+    let previous = bindings.find(|it| it.given().is_some_and(|from| gives_handler(&from.node)))?;
+    let calls =
+        previous.scope().calls(&["signal"]).into_iter().filter(|it| gives_handler(it) && it.repeats());
+    let is_chain = holder.path.root == Root::Registered(Registry::Signal);
+    let call = Shortlist::of(calls).prefer(|call| seen.saw(*call)).sole().filter(|_| is_chain)?;
+    let undo = format!("{}({}, {})", call.callee()?.text(), call.positional(0)?.text(), previous.text());
+    Some(Culprit::new(call, Advice::RestoreSignalHandler { undo }, None))
 }
 
 /// A logger's filter or handler, a timer or a finalizer that is made again and again, and keeps its object.

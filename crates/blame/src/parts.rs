@@ -221,3 +221,26 @@ pub(crate) fn unlink_older(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
     let edit = store.site.followed_by(&format!("if {before} is not None:\n\t{before}.{link} = None"))?;
     (is_only_name && sight::reads_of_value(own)?.iter().all(looks_back_once)).then(|| vec![edit])
 }
+
+/// `self.old = deepcopy(self)`, which copies the last `self.old` too.
+pub(crate) fn copies_its_owner(store: &Store<'_>) -> bool {
+    let owner = store.target().filter(|it| it.is(Kind::Attribute)).and_then(Node::value);
+    let mut calls = std::iter::successors(Some(store.value), |call| call.receiver());
+    let copied = calls.find(|call| call.is_call(&["deepcopy"])).and_then(|call| call.positional(0));
+    owner.zip(copied).is_some_and(|(owner, copied)| owner.text() == copied.text())
+}
+
+/// Lets go of the last copy first, if no code looks further back than one.
+pub(crate) fn unlink_before_copying(store: &Store<'_>) -> Option<Vec<Edit>> {
+    let target = store.target().filter(|it| it.is_own_attribute())?;
+    let (class, reads) = (target.class()?, sight::reads_of_value(target)?);
+    let is_unaware =
+        |name: &str| class.method(name).is_none_or(|def| !reads.iter().any(|read| def.runs(*read)));
+    let looks_back_once = |read: &Node| match read.under(Kind::Attribute, Role::Value) {
+        Some(field) => field.name() != target.name() && is_unaware(field.name()),
+        None if read.role() == Role::Callee => is_unaware("forward") && is_unaware("__call__"),
+        None => uses::is_tested(*read) || read.parent().is_some_and(|it| it.is(Kind::Test)),
+    };
+    let edit = store.site.preceded_by(&format!("{} = None", target.text()))?;
+    reads.iter().all(looks_back_once).then(|| vec![edit])
+}

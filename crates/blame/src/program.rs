@@ -10,7 +10,7 @@ use crate::advice::Culprit;
 use crate::holder::{Holder, Reference, plain};
 use crate::seen::Seen;
 use crate::{Answer, Attempt, AttemptKind, Basis, Fault, HiddenHolder, Question, Spot, Symptom};
-use crate::{cycle, graph, lone, retained, set_up, stale, symptoms};
+use crate::{cycle, graph, lone, retained, set_up, shared_table, stale, symptoms};
 
 /// The code that a run shows to have run.
 #[derive(Default)]
@@ -107,7 +107,9 @@ impl Program {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
             Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
-            Fault::Leftover => (set_up::leftover(&seen, &holder)?, None),
+            Fault::Leftover => {
+                (set_up::leftover(&seen, &holder).or_else(|| shared_table::leftover(&seen, &holder))?, None)
+            }
             Fault::LeftoverView => (lone::view(&seen, &holder)?, None),
             Fault::LeftoverGraph => (lone::graph(&seen, &holder, !question.rivals.is_empty())?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),

@@ -41,7 +41,7 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
         read.text() == write.text()
             && comes_later(read)
             && !read.loops().any(|each| each.is(Kind::While))
-            && (uses::adds(*read) || !may_be_kept(*read))
+            && (fills(*read) || !may_be_kept(*read))
     };
     // A module saves its buffers, parameters and children, and no other attribute.
     let is_saved = |made: &Node| made.is(Kind::Call) && made.comes_from(&["torch.nn"]) || made.is_model();
@@ -55,7 +55,7 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
             && node.scope() == own
             && matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute)
     };
-    let is_unused = reads.iter().any(|read| !uses::adds(*read))
+    let is_unused = reads.iter().any(|read| !fills(*read))
         && reads.iter().all(is_used_up)
         && write.statement().parent() == Some(own)
         && !own.walk().any(|it| it.is(Kind::Return) && it.precedes(write))
@@ -96,7 +96,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
             && block.iter().any(|later| later.contains(*read))
             && !read.ancestors().any(is_lazy)
             && (is_called
-                || uses::adds(*read)
+                || fills(*read)
                 || !may_be_kept(*read)
                     && !sharers(*read).any(|node| is_other_name(node) || !node.precedes(steps)))
     };
@@ -110,13 +110,19 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
         // Its value must have no older name either.
         && variable.given().is_some_and(|from| from.parts.is_empty() && !is_part_of_other(from.node))
         // What nothing reads at all may be there to take up room.
-        && reads.iter().any(|read| !uses::adds(*read))
+        && reads.iter().any(|read| !fills(*read))
         && reads.iter().all(is_used_up);
     let mentions = variable.mentions();
     let last = block.iter().rfind(|later| mentions.iter().any(|mention| later.contains(*mention)))?;
     let edit = last.followed_by(&format!("del {}", variable.name())).filter(|_| last.precedes(steps));
     let advice = Advice::DeleteLeftover { variable: variable.name().into() };
     is_unused.then(|| Culprit::new(statement, advice, edit.map(|edit| vec![edit])))
+}
+
+/// Whether this use only puts something into a container, or counts something up in it.
+fn fills(container: Node<'_>) -> bool {
+    let item = container.under(Kind::Subscript, Role::Value);
+    uses::adds(container) || item.is_some_and(|it| it.under(Kind::AugAssign, Role::Target).is_some())
 }
 
 /// Whether the program may read a tensor by its address alone, as the replay of a CUDA graph does.

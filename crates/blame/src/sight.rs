@@ -81,7 +81,9 @@ fn is_namespace(object: Node<'_>) -> bool {
 /// Whether this binding is given a new container, and is its only name.
 fn is_made_here(write: Node<'_>) -> bool {
     let is_new = |value: Node| {
-        value.is_blank() || matches!(value.kind(), Kind::Dict | Kind::List | Kind::Comprehension)
+        value.is_blank()
+            || value.makes_list()
+            || matches!(value.kind(), Kind::Dict | Kind::List | Kind::Comprehension)
     };
     if write.is(Kind::Param) {
         let is_passed = |def: Node<'_>| def.callers().iter().any(|call| write.argument_in(*call).is_some());

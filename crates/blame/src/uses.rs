@@ -58,7 +58,8 @@ impl<'a> Uses<'a> {
             return Some(());
         };
         let has_names = matches!(step, Reference::Key(_));
-        if is_tested(node) || is_counted(node) || has_names && is_asked_for_key(node) {
+        let has_keys = || has_names || is_dict(node);
+        if is_tested(node) || is_counted(node) || is_asked_for_key(node) && has_keys() {
             Some(())
         } else if let Some(attribute) = sole_target(node).filter(|it| has_names && it.is(Kind::Attribute)) {
             self.are_shared = true;
@@ -268,6 +269,13 @@ pub(crate) fn bound_by_partial<'a>(call: Node<'a>, argument: Node<'a>) -> Option
         None => parameters.nth((1..).map_while(|at| call.positional(at)).position(|it| it == argument)?),
     };
     parameter.filter(|it| !it.text().starts_with('*') && !call.arguments().any(|it| it.is(Kind::Starred)))
+}
+
+pub(crate) fn is_dict(table: Node<'_>) -> bool {
+    table
+        .identities()
+        .iter()
+        .any(|made| made.is(Kind::Dict) || made.is_call(&["dict", "OrderedDict", "defaultdict"]))
 }
 
 /// `"name" in table`

@@ -266,8 +266,8 @@ impl<'a, H: Heap> Merger<'a, H> {
             for (child, name) in children.into_iter().zip(names) {
                 match name {
                     Name::Through(context) => pending.push((child, context)),
-                    // A linked list is one place, not one for each cell.
-                    Name::Link(link @ Link::Attribute(_))
+                    // A linked list is one place, not one for each cell. So are functions that each wrap the last.
+                    Name::Link(link @ (Link::Attribute(_) | Link::Closure(_)))
                         if Some(&link) == last && self.is_alike(child, members[0]) =>
                     {
                         pending.push((child, 0))

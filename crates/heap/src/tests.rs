@@ -209,6 +209,20 @@ fn a_long_chain_needs_no_deep_stack() {
 }
 
 #[test]
+fn functions_that_each_wrap_the_last_are_one_place() {
+    let mut toy = Toy::default();
+    let mut function = toy.add("function");
+    toy.global("handler", function);
+    for index in 0..5 {
+        let (inner, tensor) = (toy.add("function"), toy.tensor(index));
+        toy.link(function, inner, Reference::Indirect, Link::Closure("inner".into()));
+        toy.link(inner, tensor, Reference::Indirect, Link::Closure("weights".into()));
+        function = inner;
+    }
+    assert_eq!(toy.summary(), ["handler.<closure>.inner.<closure>.weights 5 MiB"]);
+}
+
+#[test]
 fn a_block_is_visible_as_far_as_anyone_has_a_view_of_it() {
     let mut heap = Toy::default();
     for name in ["left", "right"] {

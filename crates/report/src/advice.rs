@@ -50,6 +50,7 @@ pub fn label(advice: &Advice) -> &'static str {
         DropUncalledClosure { .. } | DropClosureAfterSetUp { .. } => "loaded here, and never let go",
         KeepDigests { .. } => "added here, and never removed",
         Unregister { .. } => "registered here each time, with all that it refers to",
+        RestoreSignalHandler { .. } => "each handler installed here keeps the one before it",
         UnregisterExitHandler { .. } => "registered here, and kept until the program exits",
         CloseFigure => "pyplot keeps this figure until it is closed",
         DetachStored { .. } | DetachCollected => "stored here, with its autograd history",
@@ -76,7 +77,7 @@ pub fn label(advice: &Advice) -> &'static str {
             "made here, and kept after its stage has ended"
         }
         DeleteIntermediate { .. } => "made here, and read only in this function",
-        DeleteLeftover { .. } => "made here, and read only before the loop",
+        DeleteLeftover { .. } | DeleteEntry { .. } => "made here, and read only before the loop",
         DisableAutocastCache => "its cast cache is emptied only when this block ends",
         ScheduleProfiler => "with no schedule, it records the whole run",
         MoveBatchInLoop => "CUDA is used here, while a sample is made",
@@ -134,6 +135,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             "clear {} once the epoch's results have been read; they then no longer count earlier epochs", code(container)),
         DeleteIntermediate { attribute } => format!("make it a local variable, or end the function with {}", del(attribute)),
         DeleteLeftover { variable } => format!("{} after its last use, or move that code into a function", del(variable)),
+        DeleteEntry { entry, .. } => format!("{} after its last use", del(entry)),
         RenameEpochHook { container, hook } => format!(
             "only `on_epoch_end` empties {}, and Lightning 2 does not call that: name it `{hook}`", code(container)),
         ResetMetric { metric } => format!("reset {} once its result has been read", code(metric)),
@@ -192,6 +194,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             format!("{} keeps {}, and this program never calls it: compute what it needs now, or load that when it is called", code(function), code(variable)),
         KeepDigests { container } => format!("{} is only asked what it has: keep a digest of each entry", code(container)),
         Unregister { undo } => format!("undo this with {} once the work is done, or register something that does not refer to the object", code(undo)),
+        RestoreSignalHandler { undo } => format!("put the earlier handler back with {} once the work is done", code(undo)),
         UnregisterExitHandler { handler } =>
             format!("call {} once the object is done with", code(&format!("atexit.unregister({handler})"))),
         CloseFigure => "call `plt.close(figure)` once it is saved; only the garbage collector then frees it".into(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use whyoom_blame::{Answer, Executed, Fault, Program, Question};
-use whyoom_evidence::{Frame, HolderPath, Link, Root, Source};
+use whyoom_evidence::{Frame, HolderPath, Link, Registry, Root, Source};
 
 pub const FILE: &str = "/home/user/train.py";
 const FOLDER: &str = "/home/user/";
@@ -55,13 +55,14 @@ fn link(word: &str) -> Link {
 }
 
 /// Words such as `main/loader .dataset:Photos .rows ** 'image`. The root is `function/name`, a global's
-/// name, `module.name`, `?Type`, or `@name(link,link)` for a cycle. `**` is the item link at which one object becomes
+/// name, `module.name`, `?Type`, `&signal`, or `@name(link,link)` for a cycle. `**` is the item link at which one object becomes
 /// many, and `:Type` gives a type.
 fn parse(files: &[(String, String)], notation: &str) -> (HolderPath, Vec<String>, Vec<u64>) {
     let (words, types): (Vec<_>, Vec<_>) =
         notation.split(' ').map(|word| word.split_once(':').unwrap_or((word, ""))).unzip();
     let root = match (words[0].split_at(1), words[0].split_once('/')) {
         (("?", name), _) => Root::Unnamed { type_name: name.into() },
+        (("&", "signal"), _) => Root::Registered(Registry::Signal),
         (("@", cycle), _) => {
             let (name, around) = cycle.trim_end_matches(')').split_once('(').unwrap();
             Root::Cycle {

@@ -186,7 +186,7 @@ impl<'a> Node<'a> {
         let display = |node: &Node| matches!(node.kind(), Kind::List | Kind::Tuple | Kind::Comprehension);
         // `xs += [x]`, `xs = xs + [x]` and `xs = [*xs, x]`
         let added = match value.kind() {
-            _ if self.is(Kind::AugAssign) => Some(value).filter(display),
+            _ if self.is(Kind::AugAssign) => Some(value).filter(|it| display(it) || it.makes_list()),
             Kind::Operation if value.children().any(|side| side.text() == place.text()) => {
                 value.children().find(display)
             }
@@ -195,7 +195,9 @@ impl<'a> Node<'a> {
             _ => None,
         };
         match added {
-            Some(items) if items.is(Kind::Comprehension) => store(How::Merge, Some(Step::Item), items),
+            Some(items) if items.is(Kind::Comprehension) || items.makes_list() => {
+                store(How::Merge, Some(Step::Item), items)
+            }
             Some(items) => {
                 store(How::Add, Some(Step::Item), items.children().find(|item| !item.is(Kind::Starred))?)
             }
@@ -266,6 +268,11 @@ impl<'a> Node<'a> {
             && !self.is_written()
             && self.role() != Role::Callee
             && ADDERS.contains(&self.name())
+    }
+
+    /// `list(…)`
+    pub fn makes_list(self) -> bool {
+        self.is(Kind::Call) && self.dotted().as_deref() == Some("list")
     }
 
     fn is_made_here(self) -> bool {

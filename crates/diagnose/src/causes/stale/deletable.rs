@@ -86,7 +86,12 @@ pub(super) fn deletable(
             bytes = total(holder.0.iter().filter(|entry| depth(entry.0).is_some()).map(|entry| entry.1));
             variable.links = main.path.links[..=depth(main)?].to_vec();
         }
-        if let Advice::DeleteCheckpointEntries { keys, .. } = &answer.advice {
+        let keys = match &answer.advice {
+            Advice::DeleteCheckpointEntries { keys, .. } => Some(&keys[..]),
+            Advice::DeleteEntry { key, .. } => Some(std::slice::from_ref(key)),
+            _ => None,
+        };
+        if let Some(keys) = keys {
             let is_deleted = |link: &Link| matches!(link, Link::Key(key) if keys.contains(key));
             bytes = total(holder.0.iter().filter(|it| it.0.path.links.iter().any(is_deleted)).map(|it| it.1));
             let links =
