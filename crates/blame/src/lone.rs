@@ -9,7 +9,7 @@ use crate::holder::Holder;
 use crate::seen::Seen;
 use crate::sharing::sharers;
 use crate::shortlist::Shortlist;
-use crate::{graph, symptoms};
+use crate::{graph, retained, symptoms};
 
 /// The one slice, taken before the steps, that the holder's value is computed from.
 pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
@@ -67,6 +67,12 @@ pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'
     let copies = slices.iter().map(|it| Some(slice_kept::finding(*it, *it, is_array).fix?.edits));
     let edits = copies.collect::<Option<Vec<_>>>().map(|edits| edits.concat());
     Some(Culprit { edits: edits.filter(|_| is_array || is_of_tensor), ..culprit })
+}
+
+/// Many slices that were collected before the steps.
+pub(crate) fn views<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let culprit = holder.first_many().and_then(|_| retained::culprit(seen, holder, true))?;
+    (matches!(culprit.advice, Advice::CopyView { .. }) && !seen.is_in_step(culprit.at)).then_some(culprit)
 }
 
 /// The assignment that gives the holder a history which no backward pass can use. If that `is_shared` with other

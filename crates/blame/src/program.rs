@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use whyoom_evidence::{Frame, HolderPath, Link, Root, Run, Source};
+use whyoom_knowledge::api;
 use whyoom_source::{Edit, File, Kind, Node, Patch, Project, Role, Text, apply_edits};
 
 use crate::advice::Culprit;
@@ -110,7 +111,9 @@ impl Program {
             Fault::Leftover => {
                 (set_up::leftover(&seen, &holder).or_else(|| shared_table::leftover(&seen, &holder))?, None)
             }
-            Fault::LeftoverView => (lone::view(&seen, &holder)?, None),
+            Fault::LeftoverView => {
+                (lone::view(&seen, &holder).or_else(|| lone::views(&seen, &holder))?, None)
+            }
             Fault::LeftoverGraph => (lone::graph(&seen, &holder, !question.rivals.is_empty())?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
@@ -187,6 +190,22 @@ impl Program {
 
     pub fn is_loop_header(&self, frame: &Frame) -> bool {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
+    }
+
+    /// Whether this line makes an empty tensor into which the rest of its block copies nothing, as a growing buffer's would.
+    pub fn starts_blank(&self, frame: &Frame) -> bool {
+        let line = self.project().statement_at(&frame.file, frame.line).filter(|it| it.is(Kind::Assign));
+        line.is_some_and(|line| {
+            let mut later = line.rest_of_block().filter(|it| *it != line).flat_map(Node::walk);
+            let may_copy = |it: Node| {
+                it.is(Kind::Subscript) && it.is_written()
+                    || it.is(Kind::Call)
+                        && (it.name().contains("copy")
+                            || !it.targets().is_empty()
+                            || it.keyword("out").is_some())
+            };
+            line.value().is_some_and(|it| it.is_call(api::ALLOCATORS)) && !later.any(may_copy)
+        })
     }
 
     /// Whether the program may zero its gradients in place, so that old ones are still in use.

@@ -160,8 +160,13 @@ fn is_owner_reflected<'a>(attribute: Node<'a>) -> bool {
     let (partly, wholly): (Vec<_>, Vec<_>) = reflected(attribute).partition(leaves_it_out);
     let is_not_saved =
         partly.iter().any(|it| it.scope().name() == "__getstate__" && it.class() == attribute.class());
-    let computes_name =
-        |call: &Node| call.may_run() && call.positional(1).is_some_and(|name| !name.is(Kind::Text));
+    // An optimizer or scheduler cannot be what `getattr(trainer, stage)()` calls.
+    let is_callable = attribute.given().is_none_or(|from| !from.node.comes_from(&["torch.optim"]));
+    let computes_name = |call: &Node| {
+        call.may_run()
+            && call.positional(1).is_some_and(|name| !name.is(Kind::Text))
+            && (is_callable || call.role() != Role::Callee)
+    };
     let looked_up = attribute.project.calls(&["getattr"]).into_iter().filter(computes_name);
     looked_up.filter_map(|call| call.positional(0)).any(is_owner)
         || wholly.into_iter().any(|object| is_owner(object) || is_untraced(object))

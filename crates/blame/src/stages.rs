@@ -131,7 +131,15 @@ fn left_on_object<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     }
     let assigned =
         method.all(Role::Body).filter(|it| it.is(Kind::Assign)).filter_map(|it| it.child(Role::Target));
-    let assigned: Vec<_> = assigned.filter(|target| target.is(Kind::Attribute)).collect();
+    // A scheduler keeps its optimizer, also when the object has let go of that.
+    let is_let_go = |target: &Node<'a>| {
+        let drops = |it: &Node<'a>| {
+            it.under(Kind::Delete, Role::Target).is_some() || it.is_written() && it.scope() != method
+        };
+        target.precedes(write) && target.mentions().iter().any(drops)
+    };
+    let assigned: Vec<_> =
+        assigned.filter(|target| target.is(Kind::Attribute) && !is_let_go(target)).collect();
     let mut group = closure(write, |known| {
         let is_tied = |other: &Node<'a>| is_built_on(*other, *known) || is_built_on(*known, *other);
         assigned.iter().copied().filter(is_tied).collect()

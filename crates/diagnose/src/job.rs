@@ -52,6 +52,9 @@ pub fn diagnose(runs: &[Run]) -> Diagnosis {
         let cx = Context::new(run, process, &program);
         diagnosis.loops = loops(&cx);
         diagnosis.summary = summary(&diagnosis, process);
+        if diagnosis.findings.is_empty() {
+            diagnosis.notes.extend(crate::after_steps::note(&cx));
+        }
         if run.job.attached {
             crate::attached::add_notes(&cx, &mut diagnosis);
         }

@@ -2,6 +2,7 @@
 //! knows nothing of interpreters or terminals, so it works as well after the program was killed.
 //! What it returns is values. It writes no sentences; `whyoom-report` does.
 
+mod after_steps;
 pub mod anatomy;
 mod attached;
 mod card;

@@ -41,7 +41,9 @@ pub(crate) struct Reading {
     /// 0 where it is within the noise.
     pub per_step: f64,
     pub steps: Step,
+    /// The level between steps, at first and at its highest.
     pub first: Bytes,
+    pub highest: Bytes,
     pub peak: Bytes,
 }
 
@@ -116,6 +118,7 @@ impl Measure {
             per_step: self.growth(points.iter().map(|point| (point.0, point.1))),
             steps: points.last()?.0,
             first: points.first()?.1,
+            highest: points.iter().map(|point| point.1).max()?,
             peak: points.iter().map(|point| point.2).max()?,
         })
     }

@@ -52,6 +52,11 @@ pub enum Note {
         peak: Bytes,
         since: Bytes,
     },
+    /// The host's peak came after the last step, and is not of tensors.
+    HostRoseAfterSteps {
+        peak: Bytes,
+        before: Bytes,
+    },
     /// `memory` is the kind of memory, with no card's number.
     RankStandsOut {
         rank: u32,

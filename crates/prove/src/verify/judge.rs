@@ -206,7 +206,11 @@ fn is_cured(finding: &Finding, before: Reading, after: Reading) -> bool {
         }
         Some(_) => {
             let climb = before.peak.saturating_sub(before.first);
-            lowered > 0 && lowered as f64 >= GROWTH_CURED * excess.min(climb) as f64
+            // A peak also has the step's own rise, which stays.
+            let piled = before.highest.saturating_sub(before.first) as f64;
+            let is_level = piled >= SHOWN * excess as f64
+                && before.highest.saturating_sub(after.highest) as f64 >= GROWTH_CURED * piled;
+            lowered > 0 && (is_level || lowered as f64 >= GROWTH_CURED * excess.min(climb) as f64)
         }
         None => lowered > 0 && lowered as f64 >= PEAK_CURED * excess as f64,
     }

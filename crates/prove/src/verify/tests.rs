@@ -84,6 +84,19 @@ fn a_holder_that_is_given_a_limit_is_cured_once_it_has_been_seen_full() {
 }
 
 #[test]
+fn a_pile_that_comes_and_goes_is_judged_without_the_steps_own_rise() {
+    let piling = |tooth: Step| {
+        let mut run = trial(100, |step| (step - 1) % 10 * tooth * MIB);
+        run.run.processes[0].memories[0].timeline.iter_mut().for_each(|span| span.peak += 40 * MIB);
+        run
+    };
+    let mut finding = Finding { patch: Some(patch(SOURCE, "a = 0\n")), ..leak("a", 10 * MIB, 10) };
+    finding.growth.iter_mut().for_each(|trend| trend.shape = whyoom_diagnose::Shape::Sawtooth);
+    let with = |tooth| verdict(piling(6).finding(finding.clone()), vec![piling(tooth)]).outcome();
+    assert_eq!([0, 3].map(with), [Outcome::Fixed, Outcome::NoEffect]);
+}
+
+#[test]
 fn a_cure_comes_with_its_figures() {
     let verification = verdict(leaking(SOURCE, "a", 1), vec![flat(100)]);
     assert_eq!((verification.outcome(), verification.steps), (Outcome::Fixed, Some(100)));

@@ -139,6 +139,19 @@ fn note(note: &Note, names: &Names) -> model::Note {
             let memory = Some(device.to_string());
             model::Note { memory, bytes: Some(*peak), ..model::Note::new(NoteKind::Other, message) }
         }
+        Note::HostRoseAfterSteps { peak, before } => {
+            let message = format!(
+                "the host rose from {} to {} after the last step, and that code was not examined. If it has a loop, call \
+                 `whyoom.step()` there",
+                size(*before),
+                size(*peak)
+            );
+            model::Note {
+                memory: Some("host".into()),
+                bytes: Some(*peak),
+                ..model::Note::new(NoteKind::Other, message)
+            }
+        }
         Note::RankStandsOut { rank, memory, peak, typical } => {
             let message = format!(
                 "rank {rank} stands out: its {memory} peak is {}, against {} on a typical rank",

@@ -1,7 +1,7 @@
 //! The rules by which growth is not a leak. The first that applies decides.
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Holding, Link, Memory, Phase, PhaseKind, Step};
+use whyoom_evidence::{Holding, Link, Memory, Phase, PhaseKind, Site, Step};
 
 use super::Limit;
 use super::candidates::{Candidate, SiteGrowth};
@@ -27,6 +27,8 @@ const USED_SHARE_IF_RELEASED: f64 = 1.0 / 6.0;
 const ALIKE_SHARE: f64 = 0.25;
 /// A loop came before the main work if the steps after it are at least this part of its own.
 const LATER_SHARE: f64 = 0.25;
+/// Inputs that are larger than all before come in at most one step in this many.
+const RARE_EVERY: Step = 8;
 /// A stack with less than this part of the largest's growth does not say when the holder was filled.
 const MINOR_SHARE: f64 = 0.1;
 
@@ -44,6 +46,8 @@ pub enum Harmless {
     Released,
     /// It is one step's result, made afresh and larger each time, as when sequences get longer.
     LatestResult,
+    /// It is one scratch tensor, which a rare larger input replaces.
+    Regrown,
     /// The same line has filled and released such a collection before, as validations before a test.
     ReleasedBefore,
     FilledBeforeMainLoop,
@@ -86,6 +90,7 @@ impl Growth<'_> {
             Shape::Sawtooth if self.steps_held() < COLLECTING_STEPS => Some(Harmless::ShortLived),
             Shape::Sawtooth => Some(Harmless::Released),
             Shape::Growing if self.is_latest_result() => Some(Harmless::LatestResult),
+            Shape::Growing if self.is_regrown() => Some(Harmless::Regrown),
             Shape::Growing if self.was_released_before() => Some(Harmless::ReleasedBefore),
             Shape::Growing if self.was_filled_before_main_loop() => Some(Harmless::FilledBeforeMainLoop),
             Shape::Growing if self.was_used_once() => Some(Harmless::UsedOnce),
@@ -147,6 +152,16 @@ impl Growth<'_> {
                     .is_some()
         };
         self.steps_held() < MORE_THAN_LATEST && self.candidate.holder.main().is_some_and(is_rebound)
+    }
+
+    fn is_regrown(&self) -> bool {
+        let is_scratch = |site: &Site| {
+            let one_step = site.largest.saturating_mul(site.allocations.div_ceil(site.active_steps.max(1)));
+            site.active_steps <= self.cx.process.steps / RARE_EVERY
+                && site.live.points.iter().all(|point| point.value <= one_step)
+                && self.cx.frame_of(site.stack).is_some_and(|frame| self.cx.program.starts_blank(frame))
+        };
+        self.cause == Cause::Retained && self.candidate.sites.iter().all(|part| is_scratch(part.site))
     }
 
     fn was_released_before(&self) -> bool {

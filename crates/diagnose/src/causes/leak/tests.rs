@@ -126,6 +126,20 @@ fn one_result_that_gets_larger_is_harmless() {
 }
 
 #[test]
+fn a_scratch_tensor_that_rare_inputs_regrow_is_harmless_unless_the_old_one_is_copied_in() {
+    let with = |then: &str, allocations| {
+        let source = format!("for n in sizes:\n    kept = torch.empty(n)\n    {then}\n");
+        let mut recording =
+            list(Recording::training(100).with_source(&source), 1, |step| 20 * (1 + step / 20));
+        let site = &mut recording.memory().sites[0];
+        (site.largest, site.allocations, site.active_steps) = (120 * MIB, allocations, allocations);
+        harmless(changed(recording, |it| it.path.links = vec![Link::Key("scratch".into())]))
+    };
+    assert_eq!(with("pass", 6), Some(Harmless::Regrown));
+    assert_eq!([with("kept[:len(old)] = old", 6), with("pass", 100)], [None, None]);
+}
+
+#[test]
 fn a_collection_like_those_that_its_line_has_released_is_harmless() {
     let with_earlier_at = |line| {
         let mut recording = list(Recording::training(200), 40, |step| step.saturating_sub(140));
