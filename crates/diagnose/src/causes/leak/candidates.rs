@@ -77,6 +77,15 @@ impl<'a> Candidate<'a> {
         }))
     }
 
+    /// The teeth of different loops do not climb at the same time.
+    fn fastest_climb(&self) -> f64 {
+        let mut by_loop: BTreeMap<u32, f64> = BTreeMap::new();
+        for part in self.sites.iter().filter(|part| part.trend.shape == Shape::Sawtooth) {
+            *by_loop.entry(part.site.phase).or_default() += part.trend.per_step;
+        }
+        by_loop.into_values().fold(0.0, f64::max)
+    }
+
     /// The sum of the trends that have the prevailing shape.
     pub fn trend(&self) -> Trend {
         let of_shape =
@@ -91,7 +100,10 @@ impl<'a> Candidate<'a> {
         Trend {
             shape,
             bytes: size(shape).max(if is_garbage { self.most_at_once() } else { 0 }),
-            per_step: of_shape(shape).map(|trend| trend.per_step).sum(),
+            per_step: match shape {
+                Shape::Sawtooth => self.fastest_climb(),
+                _ => of_shape(shape).map(|trend| trend.per_step).sum(),
+            },
             until,
         }
     }
@@ -196,7 +208,12 @@ pub fn candidates<'a>(cx: &Context<'a>, memory: &'a Memory) -> Vec<Candidate<'a>
                 .filter(|_| key.is_some())
                 .into_iter()
                 .for_each(|holding| candidate.holder.add(holding, trend.bytes));
-            candidate.sites.push(SiteGrowth { site, trend, part, steps_held: block.count as f64 / per_step });
+            // A line may make several temporaries for each block that becomes garbage.
+            let is_garbage = trend.shape == Shape::Sawtooth && candidate.holder.fault() == Fault::Cycle;
+            let by_rate =
+                if is_garbage { (block.bytes as f64 / trend.per_step).min(block.count as f64) } else { 0.0 };
+            let steps_held = by_rate.max(block.count as f64 / per_step);
+            candidate.sites.push(SiteGrowth { site, trend, part, steps_held });
         }
         if entries.is_empty() {
             by_holder.entry(unknown()).or_default().sites.push(SiteGrowth {

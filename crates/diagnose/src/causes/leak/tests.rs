@@ -140,6 +140,18 @@ fn a_scratch_tensor_that_rare_inputs_regrow_is_harmless_unless_the_old_one_is_co
 }
 
 #[test]
+fn garbage_piles_up_also_where_its_line_makes_many_temporaries() {
+    let mut recording = list(Recording::training(100), 12, |step| 4 * (step % 16));
+    let site = &mut recording.memory().sites[0];
+    site.allocations = 7 * site.active_steps;
+    let recording = changed(recording, |holding| {
+        holding.path.root = Root::Cycle { name: "descend".into(), around: Vec::new(), defined_at: None };
+        holding.blocks[0].bytes = 48 * MIB;
+    });
+    assert_eq!(Vec::from_iter(recording.diagnosis().findings.iter().map(Finding::cause)), [Cause::Cycle]);
+}
+
+#[test]
 fn a_collection_like_those_that_its_line_has_released_is_harmless() {
     let with_earlier_at = |line| {
         let mut recording = list(Recording::training(200), 40, |step| step.saturating_sub(140));
