@@ -57,7 +57,13 @@ pub(crate) fn head_read<'a>(list: Node<'a>, site: Node<'a>) -> Option<Length<'a>
 
 /// Whether the source gives this setting nothing but numbers above zero.
 fn is_always_count(setting: Node<'_>) -> bool {
-    written_numbers(setting).is_some_and(|all| all.iter().min() > Some(&0))
+    // A dataclass's field, and a parameter that `**options` may fill, can be given anything out of sight.
+    let may_be_other = |value: &Node| match value.parent().filter(|_| value.is(Kind::Param)) {
+        Some(def) => def.callers().is_empty() || def.callers().into_iter().any(Node::unpacks_arguments),
+        None => value.scope().is(Kind::Class) && value.is(Kind::Name),
+    };
+    !setting.identities().iter().any(may_be_other)
+        && written_numbers(setting).is_some_and(|all| all.iter().min() > Some(&0))
         && !setting
             .project
             .named(Kind::Attribute, setting.name())

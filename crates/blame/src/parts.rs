@@ -234,8 +234,10 @@ pub(crate) fn copies_its_owner(store: &Store<'_>) -> bool {
 pub(crate) fn unlink_before_copying(store: &Store<'_>) -> Option<Vec<Edit>> {
     let target = store.target().filter(|it| it.is_own_attribute())?;
     let (class, reads) = (target.class()?, sight::reads_of_value(target)?);
-    let is_unaware =
-        |name: &str| class.method(name).is_none_or(|def| !reads.iter().any(|read| def.runs(*read)));
+    let is_unaware = |name: &str| {
+        let mut methods = class.related_classes().into_iter().filter_map(|class| class.method(name));
+        !methods.any(|def| reads.iter().any(|read| def.runs(*read)))
+    };
     let looks_back_once = |read: &Node| match read.under(Kind::Attribute, Role::Value) {
         Some(field) => field.name() != target.name() && is_unaware(field.name()),
         None if read.role() == Role::Callee => is_unaware("forward") && is_unaware("__call__"),

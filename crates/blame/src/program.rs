@@ -192,17 +192,21 @@ impl Program {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
     }
 
-    /// Whether this line makes an empty tensor into which the rest of its block copies nothing, as a growing buffer's would.
+    /// Whether this line makes an empty tensor that its function neither returns nor copies into, as it would a growing buffer.
     pub fn starts_blank(&self, frame: &Frame) -> bool {
         let line = self.project().statement_at(&frame.file, frame.line).filter(|it| it.is(Kind::Assign));
         line.is_some_and(|line| {
-            let mut later = line.rest_of_block().filter(|it| *it != line).flat_map(Node::walk);
+            let mut later = line.scope().walk().filter(|it| line.precedes(*it));
             let may_copy = |it: Node| {
-                it.is(Kind::Subscript) && it.is_written()
-                    || it.is(Kind::Call)
-                        && (it.name().contains("copy")
-                            || !it.targets().is_empty()
-                            || it.keyword("out").is_some())
+                let is_new = |node: Node| line.all(Role::Target).any(|new| node.text() == new.text());
+                // It may have another name by then.
+                let is_filled = it.is_written()
+                    && it.child(Role::Index).is_some_and(|it| it.walk().any(|it| it.is(Kind::Slice)));
+                let may_fill = it.is(Kind::Call)
+                    && (it.name().contains("copy")
+                        || !it.targets().is_empty()
+                        || it.keyword("out").is_some());
+                is_filled || (may_fill || it.is(Kind::Return)) && it.walk().any(is_new)
             };
             line.value().is_some_and(|it| it.is_call(api::ALLOCATORS)) && !later.any(may_copy)
         })

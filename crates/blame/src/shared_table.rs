@@ -49,17 +49,26 @@ fn is_read_by_key(seen: &Seen<'_>, name: &str) -> bool {
             let lookup = read.method_call().filter(|it| it.is_call(&["get", "setdefault", "pop"]));
             let item = read.under(Kind::Subscript, Role::Value).and_then(|it| it.child(Role::Index));
             let key = item.or(lookup.and_then(|it| it.positional(0)));
-            // A table of stages hides which function is called, but it is one of the program's.
-            let call = read
-                .passed_to()
-                .filter(|it| !it.targets().is_empty() || it.dotted().is_none() && it.receiver().is_none());
-            is_in_sight &=
-                key.is_some_and(|it| it.is(Kind::Text)) || uses::is_asked_for_key(*read) || call.is_some();
-            let parameters =
-                call.into_iter().flat_map(Node::targets).flat_map(|def| def.all(Role::Parameter));
-            let given = parameters.filter(|it| call.is_some_and(|call| it.argument_in(call) == Some(*read)));
-            given.flat_map(Node::reads).collect()
+            let parameters = parameters_given(*read);
+            is_in_sight &= key.is_some_and(|it| it.is(Kind::Text))
+                || uses::is_asked_for_key(*read)
+                || parameters.is_some();
+            parameters.into_iter().flatten().flat_map(Node::reads).collect()
         });
     }
     is_in_sight
+}
+
+/// The parameters that may get this argument; `None` unless it goes to the program's own functions.
+fn parameters_given(argument: Node<'_>) -> Option<Vec<Node<'_>>> {
+    let call = argument.passed_to().filter(|call| !call.unpacks_arguments())?;
+    if call.callee()?.is(Kind::Subscript) && call.targets().is_empty() {
+        // A table of stages may call any function that nothing calls by name.
+        let is_stage = |def: &Node| !def.scope().is(Kind::Class) && def.callers().is_empty();
+        let position = call.arguments().position(|it| it == argument)?;
+        let stages = call.project.every(Kind::Def).filter(is_stage);
+        return Some(stages.filter_map(|def| def.all(Role::Parameter).nth(position)).collect());
+    }
+    let given = |def| Node::all(def, Role::Parameter).find(|it| it.argument_in(call) == Some(argument));
+    call.targets().into_iter().map(given).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
 }

@@ -82,7 +82,7 @@ fn is_namespace(object: Node<'_>) -> bool {
 fn is_made_here(write: Node<'_>) -> bool {
     let is_new = |value: Node| {
         value.is_blank()
-            || value.makes_list()
+            || value.makes_list() && write.statement().is(Kind::AugAssign)
             || matches!(value.kind(), Kind::Dict | Kind::List | Kind::Comprehension)
     };
     if write.is(Kind::Param) {

@@ -331,8 +331,12 @@ pub(crate) fn readers_of_list<'a>(store: &Store<'a>) -> Option<Vec<Node<'a>>> {
         .nodes;
     let (adders, mut reads): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| adds(*it));
     reads.retain(|it| !clears(*it) && !is_tested(*it));
-    let has_items =
-        |write: &Node| write.given().is_some_and(|from| from.node.is(Kind::List) && !from.node.is_blank());
+    let has_items = |write: &Node| {
+        write.given().is_some_and(|from| {
+            !from.node.is_blank() && !from.node.is(Kind::Call)
+                || from.node.makes_list() && !from.node.is_blank()
+        })
+    };
     (adders.len() == 1 && !store.place.outermost().mentions().iter().any(has_items)).then_some(reads)
 }
 

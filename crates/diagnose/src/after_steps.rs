@@ -11,8 +11,10 @@ const PEAK_SHARE: f64 = 0.25;
 
 pub(crate) fn note(cx: &Context) -> Option<Note> {
     let (job, process) = (&cx.run.job, cx.process);
-    let last =
-        process.host.last().filter(|it| process.steps >= FEWEST_STEPS && it.step + 1 >= process.steps)?;
+    let last = process
+        .host
+        .last()
+        .filter(|it| process.steps >= FEWEST_STEPS && it.step.saturating_add(1) >= process.steps)?;
     let ended = process.started - job.started + last.seconds;
     let (during, after) = job.tree.split_at(job.tree.partition_point(|sample| sample.seconds <= ended));
     let highest = |samples: &[TreeSample]| samples.iter().map(|sample| sample.bytes).max();

@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use whyoom_blame::{Advice, Fault};
-use whyoom_evidence::{Bytes, Census, Gap, Holding, HostSample, Link, PhaseKind, Step};
+use whyoom_evidence::{Bytes, Census, Gap, Holding, HostSample, Link, PhaseKind, Site, Step};
 use whyoom_knowledge::frameworks::usage;
 
 use crate::causes::leak::{self, Harmless, Limit, Room};
-use crate::causes::native;
+use crate::causes::{heap_fragmentation, native};
 use crate::context::{Context, Results};
 use crate::holders::{self, Holdings};
 use crate::thresholds::{FEWEST_STEPS, GRAPH_NODE, GROWTH, SLOW_HOST_GROWTH, WARM_UP, scale, share, total};
@@ -176,12 +176,19 @@ pub fn find(cx: &Context, results: &mut Results) {
 
 /// Whether these are the holes between the tensors of a holder with a limit, and will still fit once that is full.
 fn stops_with_holder(cx: &Context, holes: Trend, notes: &[Note]) -> bool {
-    notes.iter().any(|note| {
-        let Note::Harmless { subject, reason: Harmless::WillStop(limit) } = note else { return false };
-        let to_come =
-            scale(limit.bytes.saturating_sub(subject.bytes), 1.0 + share(holes.bytes, subject.bytes));
-        !subject.memory.is_card() && subject.bytes >= holes.bytes / BESIDE_TENSORS && room(cx).takes(to_come)
-    })
+    let is_bounded = |site: &Site| {
+        let mut holdings = cx.censuses.iter().flat_map(|census| &census.holdings);
+        holdings.any(|it| it.limit.is_some() && it.blocks.iter().any(|block| block.stack == site.stack))
+    };
+    heap_fragmentation::kept_sites(cx).all(is_bounded)
+        && notes.iter().any(|note| {
+            let Note::Harmless { subject, reason: Harmless::WillStop(limit) } = note else { return false };
+            let to_come =
+                scale(limit.bytes.saturating_sub(subject.bytes), 1.0 + share(holes.bytes, subject.bytes));
+            !subject.memory.is_card()
+                && subject.bytes >= holes.bytes / BESIDE_TENSORS
+                && room(cx).takes(to_come)
+        })
 }
 
 /// Whether malloc's blocks have grown by much that no object accounts for. Holes alone vary too much from run to run.

@@ -36,9 +36,7 @@ pub(super) fn explain(cx: &Context, trend: &Trend, free: Bytes) -> Option<Findin
         return None;
     }
     let sites = || on_host().flat_map(|memory| &memory.sites);
-    let is_kept = |site: &&Site| {
-        trend::of_track(&site.live, cx.process.steps).is_some_and(|trend| trend.shape == Shape::Growing)
-    };
+    let is_kept = |site: &&Site| is_kept(cx, site);
     let large = sites().filter(|site| !is_kept(site) && site.active_steps > 1).max_by_key(|site| site.total);
     // The first small block after the temporary is the one that lands in its hole.
     let small = sites()
@@ -55,4 +53,14 @@ pub(super) fn explain(cx: &Context, trend: &Trend, free: Bytes) -> Option<Findin
         certain: true,
         ..cx.finding(HeapFragmentation { free, temporaries, blames_kept: small_at.is_some() }, MemoryId::Host)
     })
+}
+
+fn is_kept(cx: &Context, site: &Site) -> bool {
+    trend::of_track(&site.live, cx.process.steps).is_some_and(|trend| trend.shape == Shape::Growing)
+}
+
+/// The stacks whose blocks pile up in the host's heap.
+pub(crate) fn kept_sites<'a>(cx: &'a Context) -> impl Iterator<Item = &'a Site> {
+    let on_host = cx.process.memories.iter().filter(|memory| memory.device == Device::Cpu);
+    on_host.flat_map(|memory| &memory.sites).filter(|site| is_kept(cx, site))
 }

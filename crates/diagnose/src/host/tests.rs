@@ -182,16 +182,19 @@ fn what_is_imported_when_training_starts_late_is_not_growth() {
 
 #[test]
 fn the_holes_beside_a_holder_with_a_limit_stop_with_it() {
-    let with = |limit| {
+    let with = |limit, has_other_pile: bool| {
         let mut recording = heap(100, 1, 0);
         recording.site(2, |step| step);
         let holding = recording.held_in("window", 40);
         (holding.types[0], holding.limit) = ("collections.deque".into(), Some(limit));
         holding.blocks[0].device = Device::Cpu;
+        recording.site(3, |_| 0).live =
+            (0..=100).map(|step| (step, 4 * step * u64::from(has_other_pile))).collect();
         recording.memory().device = Device::Cpu;
         recording.run.job.limit = Some(HostLimit { bytes: 1000 << 20, cgroup: false });
         causes(recording)
     };
     // At the larger limit the tensors alone would fit.
-    assert_eq!([150, 400].map(with), [vec![], vec![Cause::Fragmentation]]);
+    assert_eq!([with(150, false), with(400, false)], [vec![], vec![Cause::Fragmentation]]);
+    assert_eq!(with(150, true), [Cause::Fragmentation]);
 }

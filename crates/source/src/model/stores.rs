@@ -270,6 +270,12 @@ impl<'a> Node<'a> {
             && ADDERS.contains(&self.name())
     }
 
+    /// `f(*values)` or `f(**options)`
+    pub fn unpacks_arguments(self) -> bool {
+        self.all(Role::Argument)
+            .any(|it| it.is(Kind::Starred) || it.is(Kind::Keyword) && it.name().is_empty())
+    }
+
     /// `list(…)`
     pub fn makes_list(self) -> bool {
         self.is(Kind::Call) && self.dotted().as_deref() == Some("list")

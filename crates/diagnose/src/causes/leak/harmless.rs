@@ -29,6 +29,8 @@ const ALIKE_SHARE: f64 = 0.25;
 const LATER_SHARE: f64 = 0.25;
 /// Inputs that are larger than all before come in at most one step in this many.
 const RARE_EVERY: Step = 8;
+/// One line may make a few of them, and is then no collection.
+const SCRATCH_TENSORS: u64 = 2;
 /// A stack with less than this part of the largest's growth does not say when the holder was filled.
 const MINOR_SHARE: f64 = 0.1;
 
@@ -156,9 +158,12 @@ impl Growth<'_> {
 
     fn is_regrown(&self) -> bool {
         let is_scratch = |site: &Site| {
-            let one_step = site.largest.saturating_mul(site.allocations.div_ceil(site.active_steps.max(1)));
             site.active_steps <= self.cx.process.steps / RARE_EVERY
-                && site.live.points.iter().all(|point| point.value <= one_step)
+                && site
+                    .live
+                    .points
+                    .iter()
+                    .all(|point| point.value <= site.largest.saturating_mul(SCRATCH_TENSORS))
                 && self.cx.frame_of(site.stack).is_some_and(|frame| self.cx.program.starts_blank(frame))
         };
         self.cause == Cause::Retained && self.candidate.sites.iter().all(|part| is_scratch(part.site))

@@ -137,6 +137,7 @@ fn a_scratch_tensor_that_rare_inputs_regrow_is_harmless_unless_the_old_one_is_co
     };
     assert_eq!(with("pass", 6), Some(Harmless::Regrown));
     assert_eq!([with("kept[:len(old)] = old", 6), with("pass", 100)], [None, None]);
+    assert_eq!(with("pass\nkept[:len(old)] = old", 6), None, "after its block");
 }
 
 #[test]
