@@ -181,6 +181,7 @@ pub fn harmless(reason: Harmless) -> String {
         Harmless::ShortLived | Harmless::Released => "it is released again and again".into(),
         Harmless::LatestResult => "it is only the latest step's result".into(),
         Harmless::Regrown => "it is one tensor, which is replaced only when a larger one is needed".into(),
+        Harmless::FollowsParameters => "it will stop once all of the model's parameters are trained".into(),
         Harmless::ReleasedBefore => "the same line's collection was released before".into(),
         Harmless::FilledBeforeMainLoop => "it was filled once, before the main loop".into(),
         Harmless::UsedOnce => "it was made once, and released when it had been used".into(),

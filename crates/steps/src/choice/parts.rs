@@ -25,7 +25,11 @@ pub(super) fn fold(tree: &mut Tree) {
                 || is_within_a_frameworks_batch(inner, outer)
                 || match inner.backward {
                     0 => is_over_layers(inner) || is_a_librarys_detail(tree, id),
-                    _ => accumulates_gradients(inner, outer) || is_inner_training(inner, outer),
+                    _ => {
+                        accumulates_gradients(inner, outer)
+                            || is_inner_training(inner, outer)
+                            || is_over_two_players(inner, outer)
+                    }
                 }
         };
         if is_over_tokens(inner) || inner.parent.is_some_and(|outer| is_part_of(&tree[outer])) {
@@ -107,6 +111,15 @@ fn is_inner_training(inner: &Node, outer: &Node) -> bool {
             true => trains || shares_batch,
             false => shares_batch && inner.forward == 0 && outer.forward > 0,
         }
+}
+
+/// A turn for the discriminator and one for the generator, many times over.
+fn is_over_two_players(inner: &Node, outer: &Node) -> bool {
+    inner.has_at_most(2)
+        && !inner.has_at_most(1)
+        && inner.passes() > HANDFUL
+        && !inner.has_loader
+        && !outer.facts.is(NamesEpochs)
 }
 
 /// It runs before most of the outer loop's backward passes, as over a sequence or an episode.

@@ -95,3 +95,10 @@ fn of_plain_loops_the_outer_counts_unless_the_inner_is_long() {
 fn a_loop_that_is_its_own_parent_is_not_followed_for_ever() {
     assert_eq!(steps(&[training(each(Some(0), 1, 5))]), [(0, Training, 5)]);
 }
+
+#[test]
+fn a_loop_over_two_optimizers_is_part_of_the_step_unless_it_is_an_epoch() {
+    let inner = || training(each(Some(0), 100, 200));
+    assert_eq!(steps(&[each(None, 1, 100), inner()]), [(0, Training, 100)]);
+    assert!(steps(&[with(&[User, NamesEpochs], each(None, 1, 100)), inner()]).contains(&(1, Training, 200)));
+}

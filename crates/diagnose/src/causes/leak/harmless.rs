@@ -1,7 +1,7 @@
 //! The rules by which growth is not a leak. The first that applies decides.
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Holding, Link, Memory, Phase, PhaseKind, Site, Step};
+use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Step};
 
 use super::Limit;
 use super::candidates::{Candidate, SiteGrowth};
@@ -31,6 +31,8 @@ const LATER_SHARE: f64 = 0.25;
 const RARE_EVERY: Step = 8;
 /// One line may make a few of them, and is then no collection.
 const SCRATCH_TENSORS: u64 = 2;
+/// AMSGrad keeps three moments beside each gradient.
+const STATE_PER_PARAMETER: u64 = 4;
 /// A stack with less than this part of the largest's growth does not say when the holder was filled.
 const MINOR_SHARE: f64 = 0.1;
 
@@ -50,6 +52,8 @@ pub enum Harmless {
     LatestResult,
     /// It is one scratch tensor, which a rare larger input replaces.
     Regrown,
+    /// It is the gradients or optimizer state of parameters that were there from the start, as they are unfrozen.
+    FollowsParameters,
     /// The same line has filled and released such a collection before, as validations before a test.
     ReleasedBefore,
     FilledBeforeMainLoop,
@@ -93,6 +97,7 @@ impl Growth<'_> {
             Shape::Sawtooth => Some(Harmless::Released),
             Shape::Growing if self.is_latest_result() => Some(Harmless::LatestResult),
             Shape::Growing if self.is_regrown() => Some(Harmless::Regrown),
+            Shape::Growing if self.follows_parameters() => Some(Harmless::FollowsParameters),
             Shape::Growing if self.was_released_before() => Some(Harmless::ReleasedBefore),
             Shape::Growing if self.was_filled_before_main_loop() => Some(Harmless::FilledBeforeMainLoop),
             Shape::Growing if self.was_used_once() => Some(Harmless::UsedOnce),
@@ -105,8 +110,13 @@ impl Growth<'_> {
     }
 
     fn replaces_something(&self) -> bool {
+        // A table that one line has filled may have its entries replaced by another.
+        let alike = self.candidate.sites.iter().filter(|part| part.trend.shape == self.trend.shape);
+        let began = alike.map(|part| part.site.first_step).min().unwrap_or(0);
+        let timeline = &self.memory.timeline;
+        let before = timeline.iter().rfind(|span| span.step < began).map_or(0, |span| span.step);
         let settled =
-            self.memory.timeline.iter().filter(|span| span.step >= trend::warm_up(self.trend.until));
+            timeline.iter().filter(|span| span.step >= trend::warm_up(self.trend.until).max(before));
         let floors = settled.map(|span| span.floor);
         let net = floors.clone().max().unwrap_or(0).saturating_sub(floors.min().unwrap_or(0));
         let replaces_older = attached::net_and_seen(self.cx, &self.candidate.holder, self.memory.device)
@@ -167,6 +177,27 @@ impl Growth<'_> {
                 && self.cx.frame_of(site.stack).is_some_and(|frame| self.cx.program.starts_blank(frame))
         };
         self.cause == Cause::Retained && self.candidate.sites.iter().all(|part| is_scratch(part.site))
+    }
+
+    fn follows_parameters(&self) -> bool {
+        let is_for_a_parameter = |holding: &Holding| {
+            let type_at = |back: usize| holding.types.iter().rev().nth(back).map_or("", String::as_str);
+            match &holding.path.links[..] {
+                [.., Link::Attribute(name)] => name == "grad" && type_at(1).ends_with("Parameter"),
+                [.., Link::Attribute(name), Link::Item, Link::Key(_)] => {
+                    name == "state" && holding.counts.iter().rev().nth(3) == Some(&1)
+                }
+                _ => false,
+            }
+        };
+        let parameters = |census: &&Census| {
+            total(census.holdings.iter().flat_map(|it| &it.blocks).map(|block| block.parameters))
+        };
+        let [first, .., last] = &self.cx.censuses[..] else { return false };
+        self.cause == Cause::Retained
+            && self.candidate.holder.main().is_some_and(is_for_a_parameter)
+            && parameters(last) <= parameters(first)
+            && self.trend.bytes <= parameters(last).saturating_mul(STATE_PER_PARAMETER)
     }
 
     fn was_released_before(&self) -> bool {

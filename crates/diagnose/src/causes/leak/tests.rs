@@ -153,6 +153,36 @@ fn garbage_piles_up_also_where_its_line_makes_many_temporaries() {
 }
 
 #[test]
+fn an_optimizers_state_is_harmless_while_the_parameters_stay_the_same() {
+    let with = |later_parameters| {
+        let mut recording = changed(growing(), |it| {
+            it.path.links = vec![Link::Attribute("state".into()), Link::Item, Link::Key("exp_avg".into())];
+            (it.counts, it.blocks[0].parameters) = (vec![1, 1, 40, 40], later_parameters * MIB);
+        });
+        let model =
+            Holding { blocks: vec![Held { parameters: 50 * MIB, ..Held::default() }], ..Holding::default() };
+        recording.process().censuses[0].step = 40;
+        recording
+            .process()
+            .censuses
+            .insert(0, whyoom_evidence::Census { holdings: vec![model], ..Default::default() });
+        harmless(recording)
+    };
+    assert_eq!([with(50), with(90)], [Some(Harmless::FollowsParameters), None]);
+}
+
+#[test]
+fn entries_that_replace_those_of_an_earlier_line_are_harmless() {
+    let with = |earlier: fn(Step) -> u64| {
+        let mut recording = list(Recording::training(200), 40, |step| step.saturating_sub(100));
+        recording.memory().sites[0].first_step = 101;
+        recording.site(3, earlier);
+        recording.diagnosis().findings.len()
+    };
+    assert_eq!([with(|step| step.min(200 - step)), with(|step| step.min(100))], [0, 1]);
+}
+
+#[test]
 fn a_collection_like_those_that_its_line_has_released_is_harmless() {
     let with_earlier_at = |line| {
         let mut recording = list(Recording::training(200), 40, |step| step.saturating_sub(140));

@@ -24,6 +24,8 @@ const SPIKE_RISE_RATIO: f64 = 4.0;
 const SPIKE_RATIO_OVER_BASE: f64 = 1.5;
 /// A lower step gets a note from this many times the usual peak.
 const NOTED_RATIO: f64 = 1.5;
+/// Steps with this part of the tallest one's peak are on a level with it.
+const LEVEL_SHARE: f64 = 0.8;
 /// A step that failed was cut short, so it is unusual once it has asked for this many times the usual rise.
 const FAILED_RISE_RATIO: f64 = 1.5;
 /// Joining what many steps collected takes up to this many times its size.
@@ -166,13 +168,25 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     }
     if cx.process.steps >= FEWEST_STEPS && !cx.ran_out_of(memory.device) {
         let leaks = results.findings.iter().any(|finding| finding.memory == memory.device.into());
-        let spike = tallest_step(cx, memory, &spikes(cx, memory))
+        let spikes = Some(spikes(cx, memory)).filter(|spikes| !is_new_level(cx, memory, spikes));
+        let spike = tallest_step(cx, memory, &spikes.unwrap_or_default())
             .or_else(|| evaluation_with_history(cx, memory).filter(|_| !leaks));
         if spike.is_none() && !leaks {
             results.notes.extend(high_step(cx, memory));
         }
         results.findings.extend(spike);
     }
+}
+
+/// Whether the main loop's steps became this tall and stayed so, as when a schedule moves on to larger images.
+fn is_new_level(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> bool {
+    let Some(first) = spikes.first() else { return false };
+    let tallest = spikes.iter().map(|tall| tall.peak).max().unwrap_or(0);
+    let since = || memory.timeline.iter().filter(|span| span.phase == first.phase && span.step >= first.step);
+    spikes.iter().all(|tall| cx.main_phase() == Some(tall.phase as usize))
+        && since().count() as Step >= FEWEST_STEPS
+        && since().all(|span| share(span.peak, tallest) >= LEVEL_SHARE)
+        && spikes.windows(2).any(|pair| pair[1].step.saturating_sub(pair[0].step) == 1)
 }
 
 /// A step that is too low for a spike still decides how much memory the run needs, if it is the highest.
