@@ -75,6 +75,29 @@ def test_the_oom_killer_is_named_and_the_holder_survives(limited):
     )
 
 
+def test_a_worker_that_only_wraps_arrays_is_watched(shop):
+    program = """
+        import time, numpy, torch
+
+        class Clips(torch.utils.data.Dataset):
+            seen = []
+
+            def __len__(self):
+                return 100
+
+            def __getitem__(self, index):
+                self.seen.append(numpy.ones(1 << 17))
+                time.sleep(0.02)
+                return torch.from_numpy(numpy.ones(4))
+
+        for clip in torch.utils.data.DataLoader(Clips(), batch_size=None, num_workers=1):
+            clip.sum()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["process"]) == ("retained", "worker")
+    assert "seen[*]" in finding["holder"] and shop.line(finding["blame"]).startswith("self.seen.append")
+
+
 def test_a_killed_worker_still_has_its_holder(shop):
     program = """
         import os, time, torch

@@ -31,6 +31,23 @@ pub(crate) fn in_store<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
     in_function_cache(seen, holder)
         .or_else(|| in_table_of_files(seen))
         .or_else(|| kept_on_object(seen, holder))
+        .or_else(|| in_cached_property(seen, holder))
+}
+
+/// A checkpoint that a `cached_property` loads, and only set-up asks for.
+fn in_cached_property<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let property =
+        crate::entries::load(seen)?.function().filter(|def| def.is_decorated(&["cached_property"]))?;
+    let reads: Vec<_> = seen.project.named(Kind::Attribute, property.name()).collect();
+    let is_unused = holder.objects.iter().any(|it| it.via.name() == Some(property.name()))
+        && seen.project.texts(property.name()).next().is_none()
+        && !reads.iter().any(|read| read.is_written() || seen.is_for_steps(*read));
+    let decorator = property.all(Role::Decorator).find(|node| node.true_name() == "cached_property")?;
+    // Each read would load it again, and get a copy of its own.
+    let is_read_once = matches!(reads[..], [read] if !read.repeats());
+    let edits = is_read_once.then(|| vec![decorator.replaced("property")]);
+    is_unused
+        .then(|| Culprit::new(decorator, Advice::UncacheProperty { property: property.name().into() }, edits))
 }
 
 /// Behind something that is not written as a reference to it.

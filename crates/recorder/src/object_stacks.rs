@@ -58,10 +58,14 @@ pub fn watch_objects(gil: &mut Gil) {
 }
 
 #[cold]
-fn remember(address: usize, array_bytes: usize) {
+fn remember(address: usize, array_bytes: usize, is_data: bool) {
     state::with(|recorder| {
         if address != 0 && recorder.object_stacks.len() < MOST_SAMPLES {
-            let (stack, tick) = (recorder.read_stack(), recorder.step());
+            let stack = recorder.read_stack();
+            if is_data {
+                recorder.note_array(stack);
+            }
+            let tick = recorder.step();
             recorder.temporaries.made(tick, address, array_bytes as u64, stack);
             if recorder.object_stacks.insert(address, stack).is_none() {
                 sampling::count(address, 1);
@@ -88,7 +92,7 @@ impl allocator::Listener for Objects {
     #[inline]
     fn allocated(address: usize, size: usize) {
         if OBJECTS.with(|countdown| countdown.is_due(size)) {
-            remember(address, 0);
+            remember(address, 0, false);
         }
     }
 
@@ -100,7 +104,7 @@ impl allocator::Listener for Objects {
 
 unsafe extern "C" fn track(domain: c_uint, address: usize, size: usize) -> c_int {
     if ARRAYS.with(|countdown| countdown.is_due(size)) {
-        remember(address, size);
+        remember(address, size, true);
     }
     // SAFETY: the original, with its own arguments.
     unsafe { TRACK.get()(domain, address, size) }
@@ -115,7 +119,7 @@ unsafe extern "C" fn untrack(domain: c_uint, address: usize) -> c_int {
 unsafe extern "C" fn new_image(class: usize) -> usize {
     // SAFETY: the original, with its own arguments.
     let address = unsafe { NEW_OBJECT.get()(class) };
-    remember(address, 0);
+    remember(address, 0, true);
     address
 }
 

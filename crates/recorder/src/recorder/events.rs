@@ -8,7 +8,7 @@ use std::hint::cold_path;
 
 use whyoom_cpython::StackReader;
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Device, OutOfMemory};
+use whyoom_evidence::{Bytes, Device, OutOfMemory, StackId};
 use whyoom_knowledge::Activity;
 use whyoom_steps::{PlaceId, Probe};
 
@@ -88,6 +88,19 @@ impl Recorder {
         match self.backlog.is_empty().then(|| self.locate(Device::Cpu, 0)).flatten() {
             Some(location) => self.pass_by(&location),
             None => self.take_in(Event::Replay),
+        }
+    }
+
+    /// A worker that only wraps arrays allocates no tensor until its feeder thread shares a batch, on a stack that
+    /// shows no loop. That thread's events then perform the tasks that this one leaves.
+    pub fn note_array(&mut self, stack: StackId) {
+        let is_workers = || {
+            let outermost = self.locator.tables.stacks.stacks.frames(stack).last();
+            outermost.is_some_and(|frame| Activity::of(frame) == Some(Activity::WorkerLoop))
+        };
+        self.steps_by_arrays |= !self.locator.is_worker && self.accounts.allocations > 0 && is_workers();
+        if self.steps_by_arrays {
+            self.replay();
         }
     }
 

@@ -47,6 +47,8 @@ pub struct Recorder {
     /// `None` if the interpreter's layout is not known.
     reader: Option<StackReader>,
     backlog: VecDeque<events::Waiting>,
+    /// Whether this is a worker whose batches are known only by the arrays and images that it makes.
+    steps_by_arrays: bool,
     failures: Failures,
     host: HostSampler,
     clock: CheckpointClock,
@@ -69,6 +71,7 @@ impl Recorder {
             pending: Pending::default(),
             reader: layout.map(StackReader::new),
             backlog: VecDeque::new(),
+            steps_by_arrays: false,
             failures: Failures::default(),
             host: HostSampler::default(),
             clock: CheckpointClock::default(),

@@ -183,3 +183,21 @@ fn the_highest_step_gets_a_note_with_its_line_if_it_is_too_low_for_a_spike() {
     };
     assert_eq!((subject.bytes, *usual_peak, subject.at.as_ref().unwrap().line), (100 * MIB, 100 * MIB, 6));
 }
+
+#[test]
+fn steps_that_become_tall_and_stay_so_are_no_spike() {
+    let with = |last_tall: Step| {
+        let mut recording = rising_in("torch/functional.py", "cdist");
+        let tall = |step| TallStep { step, peak: 200 * MIB, ..TallStep::default() };
+        recording.memory().tall_steps = (21..=last_tall).map(tall).collect();
+        let mut run = recording.finished();
+        let timeline = &mut run.processes[0].memories[0].timeline;
+        timeline
+            .iter_mut()
+            .filter(|span| (21..=last_tall).contains(&span.step))
+            .for_each(|span| span.peak = 200 * MIB);
+        let diagnosis = crate::diagnose(&[run]);
+        (diagnosis.findings.len(), diagnosis.notes.iter().any(|note| matches!(note, Note::HighStep { .. })))
+    };
+    assert_eq!([40, 24].map(with), [(0, true), (1, false)]);
+}
