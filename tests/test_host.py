@@ -75,8 +75,9 @@ def test_the_oom_killer_is_named_and_the_holder_survives(limited):
     )
 
 
-def test_a_worker_that_only_wraps_arrays_is_watched(shop):
-    program = """
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_worker_that_only_wraps_arrays_is_watched(shop, start):
+    program = f"""
         import time, numpy, torch
 
         class Clips(torch.utils.data.Dataset):
@@ -90,8 +91,10 @@ def test_a_worker_that_only_wraps_arrays_is_watched(shop):
                 time.sleep(0.02)
                 return torch.from_numpy(numpy.ones(4))
 
-        for clip in torch.utils.data.DataLoader(Clips(), batch_size=None, num_workers=1):
-            clip.sum()
+        if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("{start}")
+            for clip in torch.utils.data.DataLoader(Clips(), batch_size=None, num_workers=1):
+                clip.sum()
     """
     [finding] = shop.diagnose(program).report["findings"]
     assert (finding["cause"], finding["process"]) == ("retained", "worker")

@@ -113,7 +113,6 @@ extern "C" fn after_fork_in_child() {
     let Some(parent) = state.recorders.first().filter(|parent| !parent.process.finished) else { return };
     let mut child = Recorder::new(parent.settings.clone(), whyoom_cpython::detected());
     (child.process.forked, child.process.rank) = (true, parent.process.rank);
-    child.pending.add().watch_libraries = true;
     // Freeing the parent's accounts would copy their pages.
     std::mem::forget(std::mem::replace(&mut state.recorders, vec![child]));
     state::take_ownership();

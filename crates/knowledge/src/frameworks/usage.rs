@@ -88,3 +88,8 @@ pub fn makes_optimizer_state(frame: &Frame) -> bool {
 pub fn is_source_cache(holding: &Holding) -> bool {
     matches!(&holding.path.root, Root::Global { module, .. } if module == "linecache")
 }
+
+/// Whether this is the thread that sends a queue's items to another process, as a worker's batches are.
+pub fn feeds_queue(frame: &Frame) -> bool {
+    frame.function == "_feed" && frame.file.ends_with("multiprocessing/queues.py")
+}

@@ -100,6 +100,10 @@ impl Call {
 }
 
 impl Snapshot {
+    pub fn feeds_queue(&self) -> bool {
+        self.calls.iter().any(|call| whyoom_knowledge::frameworks::usage::feeds_queue(&call.frame))
+    }
+
     pub fn with_values(mut self, stack: Stack<'_>) -> Self {
         for call in &mut self.calls {
             let value = |index| Value {

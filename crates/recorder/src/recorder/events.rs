@@ -128,6 +128,9 @@ impl Recorder {
     pub fn take_in(&mut self, event: Event) {
         let has_place = matches!(event, Event::Allocate(_) | Event::Replay | Event::Mark | Event::Enter);
         let snapshot = has_place.then(|| self.capture()).flatten();
+        if !self.locator.is_worker && snapshot.as_ref().is_some_and(Snapshot::feeds_queue) {
+            self.pending.add().watch_libraries = true;
+        }
         self.enqueue(event, snapshot);
     }
 

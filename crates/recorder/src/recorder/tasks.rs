@@ -37,7 +37,7 @@ impl Pending {
         self.any
     }
 
-    pub(crate) fn add(&mut self) -> &mut Tasks {
+    pub(super) fn add(&mut self) -> &mut Tasks {
         self.any = true;
         &mut self.tasks
     }
