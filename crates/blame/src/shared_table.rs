@@ -64,7 +64,10 @@ fn parameters_given(argument: Node<'_>) -> Option<Vec<Node<'_>>> {
     let call = argument.passed_to().filter(|call| !call.unpacks_arguments())?;
     if call.callee()?.is(Kind::Subscript) && call.targets().is_empty() {
         // A table of stages may call any function that nothing calls by name.
-        let is_stage = |def: &Node| !def.scope().is(Kind::Class) && def.callers().is_empty();
+        let decorates =
+            |def: &Node| def.project.named(Kind::Name, def.name()).any(|it| it.role() == Role::Decorator);
+        let is_stage =
+            |def: &Node| !def.scope().is(Kind::Class) && def.callers().is_empty() && !decorates(def);
         let position = call.arguments().position(|it| it == argument)?;
         let stages = call.project.every(Kind::Def).filter(is_stage);
         return Some(stages.filter_map(|def| def.all(Role::Parameter).nth(position)).collect());
