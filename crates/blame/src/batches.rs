@@ -56,7 +56,7 @@ fn in_batches<'a>(seen: &Seen<'a>, pass: Node<'a>, size: u64, variables: &[Varia
             .any(|layer| layer.keyword("batch_first").is_none_or(|it| it.text() != "True"))
         || !is_evaluating && !project.calls(api::DEPEND_ON_MODE).is_empty();
     let inputs: Vec<_> = pass.arguments().collect();
-    let is_one_tensor = |input: &Node| !input.is(Kind::Starred) && !is_several(input);
+    let is_one_tensor = |input: &Node| !is_several(input);
     // What the run saw the model given says whether each of several inputs has the same rows.
     let rows: Vec<_> =
         variables.iter().filter(|it| it.model_input).map(|it| it.shape.sizes.first()).collect();
@@ -68,10 +68,9 @@ fn in_batches<'a>(seen: &Seen<'a>, pass: Node<'a>, size: u64, variables: &[Varia
             || node.is(Kind::Call) && (node.is_loss_function() || node.name().ends_with("loss"))
             || broadcast::is_product(node)
     };
-    let is_by_name = pass.all(Role::Argument).any(|it| it.is(Kind::Keyword) && it.name().is_empty());
     let mixes_rows =
         mixes_rows || inputs.len() > 1 && code.iter().flat_map(|def| def.walk()).any(pairs_inputs);
-    if is_by_name
+    if pass.unpacks_arguments()
         || inputs.is_empty()
         || !inputs.iter().all(is_one_tensor)
         || !are_batches

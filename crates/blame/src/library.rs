@@ -161,14 +161,16 @@ fn unregister(handler: Node<'_>) -> Option<Vec<Edit>> {
 
 /// A handler that is installed again and again, and keeps the one that it replaces.
 fn signal_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    if holder.path.root != Root::Registered(Registry::Signal) {
+        return None;
+    }
     let gives_handler =
         |value: &Node| value.is_call(&["signal", "getsignal"]) && value.comes_from(&["signal"]);
     let mut bindings = holder.objects.iter().flat_map(|object| &object.bindings);
     let previous = bindings.find(|it| it.given().is_some_and(|from| gives_handler(&from.node)))?;
     let calls =
         previous.scope().calls(&["signal"]).into_iter().filter(|it| gives_handler(it) && it.repeats());
-    let is_chain = holder.path.root == Root::Registered(Registry::Signal);
-    let call = Shortlist::of(calls).prefer(|call| seen.saw(*call)).sole().filter(|_| is_chain)?;
+    let call = Shortlist::of(calls).prefer(|call| seen.saw(*call)).sole()?;
     let undo = format!("{}({}, {})", call.callee()?.text(), call.positional(0)?.text(), previous.text());
     Some(Culprit::new(call, Advice::RestoreSignalHandler { undo }, None))
 }

@@ -271,7 +271,7 @@ pub(crate) fn bound_by_partial<'a>(call: Node<'a>, argument: Node<'a>) -> Option
     parameter.filter(|it| !it.text().starts_with('*') && !call.arguments().any(|it| it.is(Kind::Starred)))
 }
 
-pub(crate) fn is_dict(table: Node<'_>) -> bool {
+fn is_dict(table: Node<'_>) -> bool {
     table
         .identities()
         .iter()
@@ -333,8 +333,7 @@ pub(crate) fn readers_of_list<'a>(store: &Store<'a>) -> Option<Vec<Node<'a>>> {
     reads.retain(|it| !clears(*it) && !is_tested(*it));
     let has_items = |write: &Node| {
         write.given().is_some_and(|from| {
-            !from.node.is_blank() && !from.node.is(Kind::Call)
-                || from.node.makes_list() && !from.node.is_blank()
+            !from.node.is_blank() && (!from.node.is(Kind::Call) || from.node.makes_list())
         })
     };
     (adders.len() == 1 && !store.place.outermost().mentions().iter().any(has_items)).then_some(reads)
