@@ -51,7 +51,7 @@ tools: $(VENV)/test.installed build
 
 # Needs a real NVIDIA card, and Python 3.11 or later: docs/hardware.md.
 gpu-check: $(VENV)/test.installed build
-	python scripts/gpu_check.py
+	python scripts/gpu_check.py $(OPTIONS)
 
 lint: lint-rust lint-python
 

@@ -7,6 +7,7 @@ It compares real with simulated peaks for a CNN, an RNN and a transformer, runs 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -43,9 +44,10 @@ runpy.run_path("train.py", run_name="__main__")
 class Checks:
     """Each check returns pairs of whether something was right, and what was seen."""
 
-    def __init__(self, minutes, stand_in):
+    def __init__(self, minutes, stand_in, keep):
         self.deadline = time.monotonic() + 60 * minutes
         self.card = ["--simulate-gpu", stand_in] if stand_in else []
+        self.keep = keep
         self.wrong = 0
 
     def call(self, command, folder, **variables):
@@ -65,30 +67,34 @@ class Checks:
             raise TimeoutError
         return done
 
-    def run(self, arguments, files=None):
+    def run(self, name, arguments, files=None):
         """The output and the report of `whyoom run`, in a new folder that holds `files`."""
         with tempfile.TemporaryDirectory() as folder:
-            for name, text in (files or {}).items():
-                Path(folder, name).write_text(text)
+            for file, text in (files or {}).items():
+                Path(folder, file).write_text(text)
             done = self.call([BIN / "whyoom", "run", "--json", "report.json", *arguments], folder)
+            if self.keep:
+                Path(folder, "output.txt").write_text(done.stdout + done.stderr)
+                shutil.copytree(folder, self.keep / name, dirs_exist_ok=True)
             report = Path(folder, "report.json")
             return done, json.loads(report.read_text()) if report.exists() else None
 
     def describe(self):
         """The card's name, its size and torch's version."""
-        done, _ = self.run([*self.card, "card.py"], {"card.py": DESCRIBE})
+        done, _ = self.run("card", [*self.card, "card.py"], {"card.py": DESCRIBE})
         if done.returncode:
             sys.exit("gpu-check needs a real NVIDIA card and its driver, and torch finds none here")
         return json.loads(done.stdout)
 
     def twin(self, name, size):
         """The card's name if the simulator knows it, and otherwise its size."""
-        done, _ = self.run(["--simulate-gpu", name, "empty.py"], {"empty.py": ""})
+        done, _ = self.run("twin", ["--simulate-gpu", name, "empty.py"], {"empty.py": ""})
         return name if done.returncode == 0 else str(size)
 
     def peaks(self, model, twin):
         workload = [ROOT / "scripts" / "workloads.py", model, BATCHES[model]]
-        runs = [self.run([*card, *workload]) for card in [self.card, ["--simulate-gpu", twin]]]
+        cards = {model: self.card, f"{model}-twin": ["--simulate-gpu", twin]}
+        runs = [self.run(name, [*card, *workload]) for name, card in cards.items()]
         if failed := [done.stderr for done, _ in runs if done.returncode]:
             return [(False, f"it failed\n{failed[0]}")]
         real, simulated = (json.loads(done.stdout.splitlines()[-1])["allocated"] for done, _ in runs)
@@ -102,6 +108,7 @@ class Checks:
 
     def tests(self):
         command = [sys.executable, "-m", "pytest", "-q", "-m", "card", "tests/test_hardware.py"]
+        command += ["--basetemp", self.keep / "tests"] if self.keep else []
         done = self.call(command, ROOT, WHYOOM_TEST_REAL_GPU="" if self.card else "1")
         return [(not done.returncode, done.stdout if done.returncode else done.stdout.splitlines()[-1])]
 
@@ -113,7 +120,8 @@ class Checks:
             files["limited.py"] = LIMITED.format(limit=limit)
             # The limit is real, and naming it is no mistake.
             causes += ["crowded-out"] if script.stem == "bad" else []
-        done, report = self.run([*card, "limited.py" if "limited.py" in files else "train.py"], files)
+        entry = "limited.py" if "limited.py" in files else "train.py"
+        done, report = self.run(f"{script.parent.name}-{script.stem}", [*card, entry], files)
         if not report:
             return [(False, f"no report\n{done.stderr}")]
         first = next(iter(report["findings"]), None)
@@ -150,8 +158,9 @@ def main():
     parser.add_argument("names", nargs="*", help=f"cases, models ({', '.join(BATCHES)}) or `tests`")
     parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
     parser.add_argument("--stand-in", metavar="CARD", help="try this script out on a simulated card")
+    parser.add_argument("--keep", metavar="DIR", help="keep each run's output and recording there")
     arguments = parser.parse_args()
-    checks = Checks(arguments.minutes, arguments.stand_in)
+    checks = Checks(arguments.minutes, arguments.stand_in, arguments.keep and Path(arguments.keep).resolve())
     name, size, version = checks.describe()
     twin = checks.twin(name, size)
     print(f"{'A simulated ' * bool(checks.card)}{name}, torch {version}, against --simulate-gpu '{twin}'")

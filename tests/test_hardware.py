@@ -16,6 +16,7 @@ from test_cases import VARIANTS
 
 CARD = [] if os.environ.get("WHYOOM_TEST_REAL_GPU") else ["--simulate-gpu", "4GiB"]
 STAND_IN = Path(__file__).parent / "programs" / "stand_in_allocator.c"
+TORCH = Path(importlib.util.find_spec("torch").origin).parent
 MIB = 1 << 20
 
 
@@ -29,7 +30,7 @@ def memory(report, name):
 
 @pytest.mark.parametrize("make, name, capacity", [("hip", "cuda:0", 1024 * MIB), ("xpu", "xpu:0", None)])
 def test_rocm_and_xpu_through_a_stand_in(shop, make, name, capacity):
-    core = Path(importlib.util.find_spec("torch").origin).parent / "lib"
+    core = TORCH / "lib"
     build(shop, "libruntime.so", "-DRUNTIME", STAND_IN)
     folders = [f"-{flag}{folder}" for flag in ["L", "Wl,-rpath,"] for folder in [core, shop.folder]]
     build(shop, f"libc10_{make}.so", f"-D{make.upper()}", STAND_IN, *folders, "-lc10", "-lruntime")
@@ -101,7 +102,10 @@ def test_other_gpu_backends_are_healthy_and_agree_with_pytorch(shop, settings):
 
 @pytest.mark.card
 def test_snapshots_know_pinned_memory_and_the_pools_of_graphs(shop):
-    program = """
+    # A card's machine may have an older torch, whose snapshots lack pinned memory.
+    has_pinned = "record_pinned_host_memory" in (TORCH / "cuda" / "memory.py").read_text()
+    options = {"record_pinned_host_memory": True} if has_pinned else {}
+    program = f"""
         import torch
 
         model = torch.nn.Sequential(torch.nn.Linear(512, 8192), torch.nn.Linear(8192, 512)).cuda()
@@ -110,17 +114,19 @@ def test_snapshots_know_pinned_memory_and_the_pools_of_graphs(shop):
             model(tokens)
             with torch.cuda.graph(graph):
                 scores = model(tokens)
-            torch.cuda.memory._record_memory_history(stacks="python", record_pinned_host_memory=True)
+            torch.cuda.memory._record_memory_history(stacks="python", **{options})
             for step in range(60):
                 kept.append(model(tokens[:1024] + 1).to("cpu", non_blocking=True))
         torch.cuda.memory._dump_snapshot("memory.pickle")
     """
     live = shop.diagnose(program, *CARD, *["--allow-writes"] * bool(CARD))
     shop.whyoom("explain", "memory.pickle", "--json", "explained.json", check=True)
-    for report in [live.report, json.loads((shop.folder / "explained.json").read_text())]:
+    reports = [live.report, json.loads((shop.folder / "explained.json").read_text())]
+    for report in reports if has_pinned else [live.report]:
         [finding] = report["findings"]
         assert (finding["memory"], finding["bytes_per_step"]) == ("pinned", 2 * MIB)
         assert shop.line(finding["allocated_at"]).startswith("kept.append")
+    for report in reports:
         parts = {part["name"]: part["bytes"] for part in memory(report, "cuda:0")["card_parts"]}
         assert parts["private pools"] >= 200 * MIB > parts["stranded cache"]
 
