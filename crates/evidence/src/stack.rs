@@ -19,6 +19,9 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The file of the frame that is put on top of a stack while PyTorch takes a workspace for cuBLAS.
+    pub const WORKSPACE: &str = "<cuBLAS>";
+
     /// Whether it is the frame of a comprehension or a generator expression.
     pub fn is_comprehension(&self) -> bool {
         self.function.ends_with("comp>") || self.function == "<genexpr>"
@@ -55,6 +58,10 @@ impl Stacks {
     /// The frames of a stack from the innermost outwards.
     pub fn frames(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
         self.walk(stack).map(|(_, frame)| frame)
+    }
+
+    pub fn is_workspace(&self, stack: StackId) -> bool {
+        self.frames(stack).next().is_some_and(|frame| frame.file == Frame::WORKSPACE)
     }
 
     /// The innermost frame of the user's own code.

@@ -2,6 +2,8 @@
 
 use whyoom_evidence::{Frame, StackId, Stacks};
 
+use crate::ownership::has_part;
+
 /// What a frame of PyTorch's own says the program is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
@@ -44,11 +46,11 @@ const FUNCTIONS: [(&str, &str, Activity); 17] = [
 impl Activity {
     pub fn of(frame: &Frame) -> Option<Activity> {
         // A scheduler has a `step` too, in the optimizers' folder.
-        if frame.user || frame.file.contains("lr_scheduler") {
+        if frame.user || frame.file.ends_with("lr_scheduler.py") {
             return None;
         }
-        let file = frame.file.replace('\\', "/");
-        let known = FUNCTIONS.iter().find(|(name, part, _)| frame.function == *name && file.contains(part));
+        let known =
+            FUNCTIONS.iter().find(|(name, part, _)| frame.function == *name && has_part(&frame.file, part));
         known.map(|(_, _, activity)| *activity)
     }
 

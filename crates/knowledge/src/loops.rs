@@ -2,6 +2,8 @@
 
 use whyoom_evidence::Frame;
 
+use crate::ownership::has_part;
+
 pub const EPOCH: &str = "epoch";
 pub const BACKWARD: &str = "backward";
 /// These hand on the items of their first argument.
@@ -70,12 +72,12 @@ pub fn suggests_model(name: &str) -> bool {
 
 /// Whether a file's loops are worth knowing.
 pub fn may_hold_steps(frame: &Frame) -> bool {
-    frame.user || !(LOOPLESS.iter().any(|part| frame.file.contains(part)) || frame.file.starts_with('<'))
+    frame.user || !(LOOPLESS.iter().any(|part| has_part(&frame.file, part)) || frame.file.starts_with('<'))
 }
 
 /// Whether the `forward` in this frame is a model's.
 pub fn is_model(forward: &Frame) -> bool {
-    !NOT_MODELS.iter().any(|part| forward.file.contains(part))
+    !NOT_MODELS.iter().any(|part| has_part(&forward.file, part))
 }
 
 /// The call that makes text token by token.

@@ -1,13 +1,16 @@
 //! Whose code a file is, judged from its name alone: the file may be on another machine.
 
+use whyoom_evidence::Frame;
+
 /// Where installers put packages.
 pub const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
+const STANDARD_LIBRARY: &str = "/lib/python3";
 /// Code that torch generates.
 const GENERATED: &str = "/torchinductor_";
 /// What gives a library away when the interpreter's own folders are not known: the standard
 /// library, a source build of torch, and a debugger.
 const USUAL_LIBRARIES: [&str; 19] = [
-    "/lib/python3",
+    STANDARD_LIBRARY,
     "/lib/python2",
     "/lib64/python3",
     "/lib/runpy.py",
@@ -41,8 +44,16 @@ pub fn package(file: &str) -> Option<&str> {
     parts.nth(1).map(|name| name.trim_end_matches(".py"))
 }
 
+/// Whether a library's file has this part in its path. The folders above the installed packages do not count:
+/// people name their environments after the library that they are for.
+pub fn has_part(file: &str, part: &str) -> bool {
+    let path = normalised(file);
+    let starts = PACKAGE_FOLDERS.iter().filter_map(|folder| path.rfind(folder));
+    path[starts.chain(path.rfind(STANDARD_LIBRARY)).max().unwrap_or(0)..].contains(part)
+}
+
 pub fn is_torch(file: &str) -> bool {
-    normalised(file).contains("/torch/")
+    has_part(file, "/torch/") || file == Frame::WORKSPACE
 }
 
 /// Whether a file of a running interpreter is the user's. `library_folders` are that interpreter's
@@ -75,6 +86,13 @@ mod tests {
         let files =
             ["/env/site-packages/timm/layers.py", r"C:\env\Lib\site-packages\six.py", "/my-packages/a.py"];
         assert_eq!(files.map(package), [Some("timm"), Some("six"), None]);
+    }
+
+    #[test]
+    fn an_environment_named_torch_holds_other_libraries_too() {
+        let inside = |file| is_torch(&format!("/opt/conda/envs/torch/lib/python3.12/{file}"));
+        assert!(inside("site-packages/torch/nn/init.py") && is_torch("/src/pytorch/torch/nn/init.py"));
+        assert!(!inside("site-packages/lightning/pytorch/loops/loop.py") && !inside("copy.py"));
     }
 
     #[test]

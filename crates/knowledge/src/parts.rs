@@ -2,6 +2,8 @@
 
 use whyoom_evidence::Frame;
 
+use crate::ownership::has_part;
+
 /// What a library's function is a sign of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
@@ -80,9 +82,7 @@ const SIGNS: &[(&str, &str, Sign)] = &[
 impl Sign {
     pub fn is_at(self, frame: &Frame) -> bool {
         let shows = |(file, function, sign): &(&str, &str, Sign)| {
-            *sign == self
-                && frame.function.starts_with(function)
-                && frame.file.replace('\\', "/").contains(file)
+            *sign == self && frame.function.starts_with(function) && has_part(&frame.file, file)
         };
         !frame.user && SIGNS.iter().any(shows)
     }

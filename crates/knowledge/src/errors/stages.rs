@@ -264,5 +264,5 @@ pub fn is_torch_load(frame: &Frame) -> bool {
 }
 
 fn is_in(frame: &Frame, path: &str) -> bool {
-    frame.file.replace('\\', "/").contains(path)
+    crate::ownership::has_part(&frame.file, path)
 }

@@ -73,7 +73,7 @@ pub fn is_in_saving(frame: &Frame) -> bool {
     saves
         && ["torch/serialization.py", "safetensors/", "transformers/", "diffusers/"]
             .iter()
-            .any(|it| frame.file.contains(it))
+            .any(|it| crate::ownership::has_part(&frame.file, it))
 }
 
 pub fn is_in_activation_checkpoint(frame: &Frame) -> bool {
