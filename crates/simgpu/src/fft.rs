@@ -1,8 +1,11 @@
-//! cuFFT. A plan's workspace is modelled as one complex copy of the whole batch.
+//! cuFFT. A long transform's workspace is modelled as one complex copy of the whole batch.
 
 use std::ffi::c_int;
 
 use crate::abi::{Out, Status, array, put};
+
+/// Shorter ones are done within a multiprocessor.
+const LONGEST_IN_PLACE: i64 = 16_384;
 
 export! {
     fn cufftCreate(plan: Out<c_int>) -> Status {
@@ -22,6 +25,9 @@ export! {
         };
         // SAFETY: the caller passes a length for each dimension.
         let lengths = unsafe { array(lengths, rank) };
+        if lengths.iter().all(|&length| length <= LONGEST_IN_PLACE) {
+            return put(workspace, 0);
+        }
         put(workspace, lengths.iter().fold(batch.saturating_mul(complex_bytes), |size, &n| size.saturating_mul(n)))
     }
 }

@@ -9,6 +9,8 @@ use super::{BAD_PARAMETER, element_bytes};
 use crate::abi::{Out, SUCCESS, Status, array, put};
 
 const ENGINES: i64 = 2;
+/// A first layer has kernels of its own.
+const IMAGE_CHANNELS: i64 = 3;
 
 // `cudnnBackendAttributeType_t`
 const TYPE_DESCRIPTOR: c_int = 15;
@@ -41,6 +43,7 @@ struct Tensor {
 struct Descriptor {
     tensor: Tensor,
     operands: [Option<Tensor>; 3],
+    is_forward: bool,
     workspace: u64,
     engine: i64,
 }
@@ -53,17 +56,23 @@ impl Tensor {
     }
 }
 
-/// Tensor-core kernels work with channels last, so for other tensors cuDNN makes room for transposed
-/// copies of all three. Depthwise filters, and pointwise ones in full precision, need no transposing.
-fn workspace(input: &Tensor, filter: &Tensor, output: &Tensor) -> u64 {
+/// Tensor-core kernels work with channels last, so for other tensors, and for groups, cuDNN makes room for
+/// transposed copies of all three. The exceptions are what an H100 mostly did.
+fn workspace(input: &Tensor, filter: &Tensor, output: &Tensor, is_forward: bool) -> u64 {
     let (&[_, channels, ref window @ ..], Some(&stride)) = (&filter.sizes[..], input.strides.get(1)) else {
         return 0;
     };
-    let pointwise = window.iter().all(|&size| size == 1) && element_bytes(input.data_type) > 2;
-    if stride == 1 || channels == 1 || pointwise {
-        return 0;
-    }
-    input.bytes().saturating_add(filter.bytes()).saturating_add(output.bytes())
+    let (is_half, is_grouped) = (element_bytes(input.data_type) <= 2, input.sizes.get(1) != Some(&channels));
+    let is_pointwise = window.iter().all(|&size| size == 1);
+    let transposes = match channels {
+        1 => false,
+        _ if is_grouped => true,
+        _ if stride == 1 => false,
+        _ if is_pointwise => is_half && input.sizes.get(2..) != output.sizes.get(2..),
+        ..=IMAGE_CHANNELS => is_half && !is_forward,
+        _ => true,
+    };
+    if transposes { input.bytes().saturating_add(filter.bytes()).saturating_add(output.bytes()) } else { 0 }
 }
 
 impl Descriptor {
@@ -73,7 +82,10 @@ impl Descriptor {
 
     fn adopt(&mut self, name: c_int, part: &Self) {
         match OPERANDS.iter().find_map(|names| names.iter().position(|&operand| operand == name)) {
-            Some(role) => self.operands[role] = Some(part.tensor.clone()),
+            Some(role) => {
+                (self.operands[role], self.is_forward) =
+                    (Some(part.tensor.clone()), OPERANDS[0].contains(&name))
+            }
             None => (self.workspace, self.engine) = (self.workspace.max(part.workspace), part.engine),
         }
     }
@@ -120,7 +132,7 @@ export! {
     fn cudnnBackendFinalize(descriptor: Option<&mut Descriptor>) -> Status {
         let Some(descriptor) = descriptor else { return BAD_PARAMETER };
         if let [Some(input), Some(filter), Some(output)] = &descriptor.operands {
-            descriptor.workspace = workspace(input, filter, output);
+            descriptor.workspace = workspace(input, filter, output, descriptor.is_forward);
         }
         SUCCESS
     }
@@ -159,13 +171,20 @@ mod tests {
 
     #[test]
     fn only_convolutions_that_transpose_need_a_workspace() {
-        let tensor =
-            |sizes: [i64; 4], stride| Tensor { data_type: 0, sizes: sizes.into(), strides: vec![0, stride] };
-        let (planar, interleaved) = (tensor([2, 8, 10, 10], 100), tensor([2, 8, 10, 10], 1));
-        let dense = tensor([8, 8, 3, 3], 9);
-        assert_eq!(workspace(&planar, &dense, &planar), 4 * (1600 + 576 + 1600));
-        assert_eq!(workspace(&interleaved, &dense, &interleaved), 0);
-        assert_eq!(workspace(&planar, &tensor([8, 1, 3, 3], 9), &planar), 0);
-        assert_eq!(workspace(&planar, &tensor([8, 8, 1, 1], 1), &planar), 0);
+        let (single, half) = (0, 2);
+        let needs = |data_type, input: [i64; 4], stride, filter: [i64; 4], is_forward| {
+            let tensor =
+                |sizes: [i64; 4]| Tensor { data_type, sizes: sizes.into(), strides: vec![0, stride] };
+            workspace(&tensor(input), &tensor(filter), &tensor([2, 8, 10, 10]), is_forward)
+        };
+        let (maps, image, dense) = ([2, 8, 10, 10], [2, 3, 10, 10], [8, 8, 3, 3]);
+        assert_eq!(needs(single, maps, 100, dense, true), 4 * (1600 + 576 + 1600));
+        assert_eq!(needs(single, maps, 1, dense, true), 0, "channels last");
+        assert_eq!(needs(single, maps, 1, [8, 2, 3, 3], true), 4 * (1600 + 144 + 1600), "groups");
+        assert_eq!(needs(single, maps, 100, [8, 1, 3, 3], true), 0, "depthwise");
+        assert_eq!(needs(half, maps, 100, [8, 8, 1, 1], true), 0, "pointwise");
+        assert_eq!(needs(half, [2, 8, 20, 20], 400, [8, 8, 1, 1], true), 2 * (6400 + 64 + 1600), "strided");
+        assert_eq!(needs(half, image, 100, [8, 3, 3, 3], true), 0, "a first layer");
+        assert_eq!(needs(half, image, 100, [8, 3, 3, 3], false), 2 * (600 + 216 + 1600));
     }
 }

@@ -9,6 +9,7 @@ use crate::abi::{Handle, Out, SUCCESS, Status, array, put};
 const LSTM: c_int = 2;
 const GRU: c_int = 3;
 const TRAINING: c_int = 1;
+const LEAST_WORKSPACE: u64 = 16 << 20;
 
 /// A "level" is one direction of one layer.
 #[derive(Default)]
@@ -62,13 +63,25 @@ impl Network {
         self.matrix_offset(self.levels(), 0) + (level * 2 * self.gates() + index) * self.hidden
     }
 
-    /// The workspace holds one layer's gates and output for every token. Training also reserves
-    /// those for every layer until the backward pass, with an LSTM's cell or a GRU's candidate.
+    fn weight_bytes(&self) -> u64 {
+        self.bias_offset(self.levels(), 0) * element_bytes(self.data_type)
+    }
+
+    /// The workspace, and what training reserves until the backward pass. A plane is one value for each token,
+    /// direction and hidden unit. The reserve is an H100's to the byte but for dropout's masks, and the
+    /// workspace is the least that it usually asked for.
     fn temporary_bytes(&self, tokens: u64, training: bool) -> (u64, u64) {
         let plane = tokens.saturating_mul(self.hidden * self.directions * element_bytes(self.data_type));
-        let saved = self.gates() + 1 + u64::from(self.gates() > 1);
-        let reserve = if training { plane.saturating_mul(saved * self.layers) } else { 0 };
-        (plane.saturating_mul(self.gates() + 1), reserve)
+        let each_layer = match self.cell {
+            LSTM => 6,
+            GRU => 7,
+            _ => 2,
+        };
+        // The last layer's output is PyTorch's own tensor.
+        let reserve =
+            if training { plane.saturating_mul((each_layer * self.layers).saturating_sub(1)) } else { 0 };
+        let planes = self.gates().max(3) + 2 * self.directions - 1;
+        (plane.saturating_mul(planes).saturating_add(self.weight_bytes() + LEAST_WORKSPACE), reserve)
     }
 }
 
@@ -118,7 +131,7 @@ export! {
     }
 
     fn cudnnGetRNNWeightSpaceSize(_: Handle, network: &Network, size: Out<u64>) -> Status {
-        put(size, network.bias_offset(network.levels(), 0) * element_bytes(network.data_type))
+        put(size, network.weight_bytes())
     }
 
     fn cudnnGetRNNWeightParams(
@@ -149,6 +162,23 @@ compute!(cudnnRNNForward cudnnRNNBackwardData_v8 cudnnRNNBackwardWeights_v8);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn temporary_space_is_near_an_h100s() {
+        // Each has 256 × 128 tokens in float32, and then its workspace and reserve as measured, in planes.
+        let measured = [
+            (GRU, 1, 1, 64, 1024, 4.31, 6),
+            (GRU, 2, 2, 512, 1024, 7.10, 13),
+            (LSTM, 1, 2, 512, 512, 6.58, 11),
+            (0, 1, 3, 512, 1024, 4.54, 5),
+        ];
+        for (cell, directions, layers, input, hidden, workspace, reserve) in measured {
+            let network = Network { cell, data_type: 0, directions, layers, input, hidden, output: hidden };
+            let (plane, modelled) = (4 * 32_768 * hidden * directions, network.temporary_bytes(32_768, true));
+            assert_eq!(modelled.1, reserve * plane);
+            assert!((0.8..1.05).contains(&(modelled.0 as f64 / plane as f64 / workspace)), "{cell}");
+        }
+    }
 
     #[test]
     fn the_weights_are_as_many_as_pytorchs_parameters() {
