@@ -41,6 +41,12 @@ impl<'a> Context<'a> {
         self.sites.get(&(device, stack)).copied()
     }
 
+    /// What cuBLAS keeps from step to step. It differs from card to card, so it is no part of a step's own size.
+    pub fn workspaces(&self, memory: &Memory, step: Step) -> Bytes {
+        let sites = memory.sites.iter().filter(|site| self.process.stacks.is_workspace(site.stack));
+        crate::thresholds::total(sites.map(|site| site.live.at(step)))
+    }
+
     pub fn census(&self, occasion: Occasion) -> Option<&'a Census> {
         self.censuses.iter().copied().rfind(|census| census.occasion == occasion)
     }

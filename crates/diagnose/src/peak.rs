@@ -133,6 +133,7 @@ impl Breakdown {
             None => shows(Sign::OptimizerState) || !shows(Sign::OptimizerUpdate),
         };
         match self.before_model.get(&stack) {
+            _ if cx.process.stacks.is_workspace(stack) => Role::Workspaces,
             _ if shows(Sign::Gathering) => Role::GatheredParameters,
             _ if shows(Sign::Shard) => Role::Parameters,
             _ if shows(Sign::MasterWeights) => Role::Optimizer,

@@ -96,6 +96,6 @@ pub struct CardSample {
     pub bus: String,
     pub total: Bytes,
     pub used: Bytes,
-    /// What each process has on it, by process id.
+    /// The most that each process has had on it, by process id.
     pub processes: Vec<(u32, Bytes)>,
 }

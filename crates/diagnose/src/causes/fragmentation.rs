@@ -80,6 +80,15 @@ pub(crate) fn stranded_bytes(memory: &Memory) -> Bytes {
 }
 
 pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
+    // The first product puts cuBLAS's workspace in whatever set-up has freed. That happens once, to a segment or two.
+    let idle = |segment: &Segment| {
+        let largest = segment.blocks.iter().max_by_key(|block| block.size);
+        if largest.is_some_and(|block| cx.process.stacks.is_workspace(block.stack)) {
+            0
+        } else {
+            idle(segment)
+        }
+    };
     let (bytes, reserved) =
         (total(memory.segments.iter().map(idle)), total(memory.segments.iter().map(|segment| segment.size)));
     // A leak strands space too, and mending it mends that.
@@ -128,7 +137,7 @@ fn in_pools(cx: &Context, memory: &Memory, effect: Effect) -> Finding {
     }
 }
 
-fn finding(cx: &Context, memory: &Memory, effect: Effect, waste: fn(&Segment) -> Bytes) -> Finding {
+fn finding(cx: &Context, memory: &Memory, effect: Effect, waste: impl Fn(&Segment) -> Bytes) -> Finding {
     // The stack of each segment's largest block, and of the request that opened it.
     let mut pairs: BTreeMap<(StackId, StackId), (Bytes, u64)> = BTreeMap::new();
     for segment in memory.segments.iter().filter(|segment| segment.pool == 0) {

@@ -19,7 +19,8 @@ const FEWEST_RISES: u64 = 4;
 /// Another process could take memory while a line ran, but each line would then get its share by the time
 /// that it takes. One with less than this part of the time,
 const BRIEF: f64 = 0.25;
-/// and this part of the bytes, took them itself.
+/// and this part both of the bytes and of the rises, took them itself. A neighbour's context is one large rise, which
+/// may fall on any line.
 const MOST: f64 = 0.75;
 /// What one line takes and another gives back, to within this part, is a temporary.
 const SAME_SIZE: f64 = 0.25;
@@ -38,7 +39,8 @@ fn culprit(lines: &[OutsideLine]) -> Option<(&OutsideLine, bool)> {
     let keepers = || lines.iter().filter(|line| !is_temporary(line));
     let line = keepers().filter(|line| line.rises >= FEWEST_RISES).max_by_key(|line| line.bytes)?;
     let kept = total(keepers().map(|line| line.bytes));
-    Some((line, line.time_share < BRIEF && share(line.bytes, kept) >= MOST))
+    let rises = total(keepers().map(|line| line.rises));
+    Some((line, line.time_share < BRIEF && share(line.bytes, kept).min(share(line.rises, rises)) >= MOST))
 }
 
 pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
@@ -103,6 +105,13 @@ mod tests {
             judge(&[(3, 8, 64, 0, 0.2), (4, 7, 60, 0, 0.2), (5, 7, 60, 0, 0.2)]),
             (Verdict::Inconclusive, None)
         );
+    }
+
+    #[test]
+    fn a_neighbours_context_is_not_blamed_on_the_line_that_it_fell_on() {
+        // As seen on an H100, while other processes were starting.
+        let lines = [(3, 8, 36, 0, 0.16), (4, 7, 76, 0, 0.14), (5, 5, 426, 0, 0.1), (6, 3, 6, 0, 0.12)];
+        assert_eq!(judge(&lines), (Verdict::Inconclusive, None));
     }
 
     #[test]

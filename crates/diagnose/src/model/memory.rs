@@ -133,6 +133,8 @@ pub enum Role {
     BackwardTemporaries,
     Inputs,
     Other,
+    /// What PyTorch takes for cuBLAS.
+    Workspaces,
     /// How much higher than the steps ever went the memory was before them.
     StartUp,
     /// What an earlier moment had beyond the one that was kept.

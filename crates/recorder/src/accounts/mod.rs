@@ -21,8 +21,16 @@ pub struct Allocation {
     pub device: Device,
     pub address: usize,
     pub size: Bytes,
-    /// Whether it is shared memory or a file, rather than heap.
-    pub mapped: bool,
+    pub kind: BlockKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum BlockKind {
+    Tensor,
+    /// Shared memory or a file, rather than heap.
+    Mapping,
+    /// cuBLAS's.
+    Workspace,
 }
 
 /// One of the CUDA allocator's segments, with the blocks in use, from before the recording began.
@@ -109,7 +117,7 @@ impl Accounts {
         }
         let when = When { step, phase, order: self.allocations };
         let ledger = self.ledger(block.device);
-        ledger.allocate(block.address, block.size, stack, module, block.mapped, when);
+        ledger.allocate(block.address, block.size, stack, module, block.kind == BlockKind::Mapping, when);
         ledger
     }
 

@@ -234,12 +234,18 @@ impl Segments {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::accounts::{Accounts, Allocation};
+    use crate::accounts::{Accounts, Allocation, BlockKind};
 
     const CARD: Device = Device::Cuda(0);
 
     fn allocate(accounts: &mut Accounts, address: usize, size: Bytes) {
-        accounts.allocate(Allocation { device: CARD, address, size, mapped: false }, StackId(1), 0, 0, 0);
+        accounts.allocate(
+            Allocation { device: CARD, address, size, kind: BlockKind::Tensor },
+            StackId(1),
+            0,
+            0,
+            0,
+        );
     }
 
     fn layout(accounts: &mut Accounts) -> Vec<(Bytes, Bytes, u32)> {

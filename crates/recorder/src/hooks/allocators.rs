@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use whyoom_evidence::{Allocator, Bytes, Device};
 use whyoom_interpose::{Library, Original};
 
-use super::cards;
 use super::torch::TorchDevice;
-use crate::accounts::Allocation;
+use super::{cards, workspaces};
+use crate::accounts::{Allocation, BlockKind};
 use crate::driver::{self, RUNTIMES};
 use crate::patches::{self, redirect};
 use crate::state::each;
@@ -29,7 +29,7 @@ const CUDA_TYPE: i8 = 1;
 
 /// `c10::DataPtr`. Like that, it is returned through a hidden pointer.
 #[repr(C)]
-struct DataPtr {
+pub(super) struct DataPtr {
     address: usize,
     deleter: usize,
     context: usize,
@@ -138,8 +138,12 @@ unsafe extern "C-unwind" fn allocate_pinned(allocator: usize, size: usize) -> Da
     // SAFETY: the original, with its own arguments.
     let mut made = unsafe { HOOKED[PINNED].allocate.get()(allocator, size) };
     if size >= SMALLEST_PINNED && follow::<PINNED>(&mut made) {
-        let block =
-            Allocation { device: Device::Pinned, address: made.address, size: size as Bytes, mapped: false };
+        let block = Allocation {
+            device: Device::Pinned,
+            address: made.address,
+            size: size as Bytes,
+            kind: BlockKind::Tensor,
+        };
         let has_tasks = each(|recorder| {
             recorder.allocate_as(made.context, block);
             // Without the driver's calls, as when the memory is registered instead, it is not known.
@@ -176,7 +180,7 @@ unsafe extern "C-unwind" fn allocate_plugged<const R: usize>(allocator: usize, s
             device: Device::Cuda(index),
             address: made.address,
             size: size as Bytes,
-            mapped: false,
+            kind: workspaces::kind_of_block(),
         };
         if each(|recorder| recorder.allocate_as(made.context, block)) {
             tasks::run_unlocked();

@@ -12,6 +12,7 @@ use whyoom_interpose::{Library, Original};
 use whyoom_knowledge::objects::torch;
 
 use super::torch::{REPORT, TorchDevice};
+use super::workspaces;
 use crate::accounts::{Allocation, DriverCall};
 use crate::driver::{self, CUDA, RUNTIMES, Stream};
 use crate::patches::redirect;
@@ -134,7 +135,12 @@ unsafe extern "C-unwind" fn report<const R: usize>(
     }
     let has_tasks = each(|recorder| {
         if change > 0 {
-            recorder.allocate(Allocation { device, address, size: change.unsigned_abs(), mapped: false });
+            recorder.allocate(Allocation {
+                device,
+                address,
+                size: change.unsigned_abs(),
+                kind: workspaces::kind_of_block(),
+            });
         } else {
             recorder.free(device, address);
         }
@@ -219,7 +225,12 @@ fn allocate_directly<const R: usize>(allocator: Allocator, status: c_int, addres
         if !driver::is_measured(index) {
             measure::<R>(index, allocator, reserved);
         }
-        let block = Allocation { device: Device::Cuda(index), address, size: size as Bytes, mapped: false };
+        let block = Allocation {
+            device: Device::Cuda(index),
+            address,
+            size: size as Bytes,
+            kind: workspaces::kind_of_block(),
+        };
         let has_tasks = each(|recorder| {
             recorder.allocate_as(address, block);
             reserved.into_iter().for_each(|bytes| recorder.reserve(block.device, bytes));

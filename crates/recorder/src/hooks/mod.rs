@@ -4,6 +4,7 @@ mod allocators;
 mod cards;
 mod python;
 mod torch;
+mod workspaces;
 
 use whyoom_evidence::Gap;
 

@@ -10,8 +10,8 @@ use whyoom_evidence::{Bytes, Device, Gap, OutOfMemory};
 use whyoom_interpose::{Library, Original};
 use whyoom_knowledge::objects::{libraries as known, torch};
 
-use super::{allocators, cards};
-use crate::accounts::Allocation;
+use super::{allocators, cards, workspaces};
+use crate::accounts::{Allocation, BlockKind};
 use crate::driver::{CUDA, HIP, XPU};
 use crate::patches::redirect;
 use crate::recorder::Recorder;
@@ -73,7 +73,13 @@ pub fn install() -> Vec<Gap> {
 
 fn install_runtime<const R: usize>([allocator, operators, bindings]: [Option<&Library>; 3]) -> Option<Gap> {
     let gap = cards::install::<R>(allocator?, operators, bindings);
-    operators.into_iter().for_each(|operators| allocators::install::<R>(operators, bindings));
+    if let Some(operators) = operators {
+        allocators::install::<R>(operators, bindings);
+        // HIP's library has the same names, and there is one original for each.
+        if R == CUDA {
+            workspaces::install(operators);
+        }
+    }
     gap
 }
 
@@ -94,7 +100,7 @@ unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> usize {
     // SAFETY: the original, with its own arguments.
     let address = unsafe { ALLOC_CPU.get()(size) };
     std::mem::forget(failure);
-    let block = Allocation { device: Device::Cpu, address, size: size as Bytes, mapped: false };
+    let block = Allocation { device: Device::Cpu, address, size: size as Bytes, kind: BlockKind::Tensor };
     if address != 0 && each(|recorder| recorder.allocate(block)) {
         tasks::run_unlocked();
     }
@@ -118,7 +124,8 @@ unsafe extern "C-unwind" fn report_mapping(
 ) {
     // SAFETY: the original, with its own arguments.
     unsafe { REPORT.get()(address, change, allocated, reserved, on) };
-    let block = Allocation { device: Device::Cpu, address, size: change.unsigned_abs(), mapped: true };
+    let block =
+        Allocation { device: Device::Cpu, address, size: change.unsigned_abs(), kind: BlockKind::Mapping };
     if on.kind == 0 && change <= 0 {
         each(|recorder| recorder.free(Device::Cpu, address));
     } else if on.kind == 0 && each(|recorder| recorder.allocate(block)) {

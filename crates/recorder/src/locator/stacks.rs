@@ -13,6 +13,7 @@ pub struct StackTable {
     pub stacks: Stacks,
     frames: FxHashMap<Frame, u32>,
     nodes: FxHashMap<(StackId, u32), StackId>,
+    workspaces: FxHashMap<StackId, StackId>,
 }
 
 impl StackTable {
@@ -32,6 +33,16 @@ impl StackTable {
             None if is_full => caller,
             None => *self.nodes.entry((caller, index)).or_insert(self.stacks.push(caller, index)),
         }
+    }
+
+    /// The stack of the workspaces that are taken under `caller`.
+    pub fn workspace_of(&mut self, caller: StackId) -> StackId {
+        if let Some(&known) = self.workspaces.get(&caller) {
+            return known;
+        }
+        let frame = Frame { file: Frame::WORKSPACE.into(), function: "workspace".into(), ..Frame::default() };
+        let stack = self.extend(caller, &frame);
+        *self.workspaces.entry(caller).or_insert(stack)
     }
 
     /// `frames` come outermost first. A forked worker still has its parent's, which are left out.

@@ -13,7 +13,7 @@ use whyoom_knowledge::Activity;
 use whyoom_steps::{PlaceId, Probe};
 
 use super::Recorder;
-use crate::accounts::{Allocation, DriverCall};
+use crate::accounts::{Allocation, BlockKind, DriverCall};
 use crate::locator::{Live, Location, NoVariables, Parsed, Snapshot, thread_number};
 
 /// A file comes within milliseconds. If it has not after this many events, its loops are done without.
@@ -216,14 +216,18 @@ impl Recorder {
             self.pending.add_census(Some(self.schedule.usual_request()));
         }
         let (step, phase) = (self.locator.steps.tick(), self.locator.steps.current_loop());
-        let ledger = self.accounts.allocate(block, location.stack, location.module, step, phase);
+        let (stack, module) = match block.kind {
+            BlockKind::Workspace => (self.locator.tables.stacks.workspace_of(location.stack), 0),
+            _ => (location.stack, location.module),
+        };
+        let ledger = self.accounts.allocate(block, stack, module, step, phase);
         if let Some(request) =
             self.schedule.on_rise(step, ledger.live.saturating_sub(ledger.floor), ledger.tallest_rise)
         {
             self.pending.add_census(Some(request).filter(|_| !self.locator.is_worker));
         }
         // Memory can run out before any step ends.
-        if block.size >= MIB {
+        if block.size >= MIB && block.kind != BlockKind::Workspace {
             cold_path();
             self.review_checkpoint(self.clock.elapsed());
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use whyoom_evidence::{Device, Source};
 
 use super::*;
-use crate::accounts::Allocation;
+use crate::accounts::{Allocation, BlockKind};
 use crate::locator::{Call, CodeInfo, Parsed, Snapshot};
 
 const PROGRAM: &str = "for _ in range(9):\n    a = make()\n    b = make()\n";
@@ -30,7 +30,7 @@ fn record(late: usize) -> Process {
             recorder.add_source(&parsed);
         }
         for (line, address) in [(2, 1000 + turn), (3, 1)] {
-            let block = Allocation { device, address, size: 100, mapped: false };
+            let block = Allocation { device, address, size: 100, kind: BlockKind::Tensor };
             recorder.enqueue(Event::Allocate(block), Some(at_line(line)));
         }
         recorder.enqueue(Event::Free { device, address: 1, by_backward: false }, None);
@@ -57,7 +57,7 @@ fn a_file_that_comes_late_changes_nothing() {
 fn a_file_that_never_comes_loses_no_block() {
     let mut recorder = Recorder::new(Settings::default(), None);
     for address in 1..=5000 {
-        let block = Allocation { device: Device::Cpu, address, size: 1, mapped: false };
+        let block = Allocation { device: Device::Cpu, address, size: 1, kind: BlockKind::Tensor };
         recorder.enqueue(Event::Allocate(block), Some(at_line(2)));
     }
     assert!(recorder.backlog.len() < 1000);

@@ -121,10 +121,11 @@ fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -
         let floor = tall.before.max(tall.after);
         let expected = floor.saturating_add(usual);
         let joins_collection = floor.saturating_sub(lowest) >= tall.rise() / JOINING;
+        let own = |bytes: Bytes| bytes.saturating_sub(cx.workspaces(memory, tall.step.saturating_sub(1)));
         // The first step also compiles, tunes and builds state.
         tall.step > 1
             && tall.peak >= expected.saturating_add(SPIKE)
-            && stands_out(share(tall.peak, expected), share(tall.rise(), usual))
+            && stands_out(share(own(tall.peak), own(expected)), share(tall.rise(), usual))
             && !joins_collection
             && !builds_a_model(cx, memory, tall)
     };
@@ -214,8 +215,9 @@ fn evaluation_with_history(cx: &Context, memory: &Memory) -> Option<Finding> {
     let mut peaks: Vec<Bytes> = training.map(|span| span.peak).collect();
     peaks.sort_unstable();
     let usual_peak = *peaks.get(peaks.len() / 2)?;
+    let own = |bytes: Bytes| bytes.saturating_sub(cx.workspaces(memory, summit.step));
     if summit.bytes < usual_peak.saturating_add(SPIKE)
-        || share(summit.bytes, usual_peak) < SPIKE_RATIO_OVER_BASE
+        || share(own(summit.bytes), own(usual_peak)) < SPIKE_RATIO_OVER_BASE
     {
         return None;
     }

@@ -9,7 +9,7 @@ use deletable::deletable;
 use stages::{finished_stage, training_state};
 use whyoom_blame::{Fault, Symptom};
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Census, Held, Memory, Phase, PhaseKind, Root, Step};
+use whyoom_evidence::{Bytes, Census, Held, Memory, Moment, Phase, PhaseKind, Root, Step};
 use whyoom_knowledge::Activity;
 
 use super::spike;
@@ -90,6 +90,11 @@ fn checkpoint(cx: &Context, memory: &Memory) -> Option<Finding> {
     is_large(&finding, memory).then_some(finding)
 }
 
+fn without_workspaces(cx: &Context, moment: &Moment) -> Bytes {
+    let parts = moment.shares.iter().filter(|part| cx.process.stacks.is_workspace(part.stack));
+    moment.bytes.saturating_sub(total(parts.map(|part| part.bytes)))
+}
+
 fn is_off_the_card(cx: &Context, memory: &Memory) -> bool {
     !memory.device.is_card() && cx.process.memories.len() > 1
 }
@@ -106,7 +111,7 @@ fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
         let stays = site.is_some_and(|site| site.live.at(cx.process.steps.saturating_sub(1)) >= block.bytes);
         if stays { block.bytes.saturating_sub(block.shared) } else { 0 }
     };
-    let peak = memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?.bytes;
+    let peak = without_workspaces(cx, memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?);
     let found = deletable(cx, memory, &Stale::Intermediate, None, from_set_up);
     // A model's layers are found one by one.
     let parts = found.iter().filter(|part| part.blamed_at() == found[0].blamed_at());
@@ -141,7 +146,9 @@ fn leftover(cx: &Context, memory: &Memory, results: &mut Results) -> Option<()> 
         it.steps >= FEWEST_STEPS && matches!(it.kind, PhaseKind::Training | PhaseKind::Evaluation)
     };
     let spans = memory.timeline.iter().filter(|span| cx.phase(span.phase).is_some_and(is_work));
-    let (index, peak) = spans.max_by_key(|span| span.peak).map(|span| (span.phase, span.peak))?;
+    let (index, peak) = spans
+        .max_by_key(|span| span.peak)
+        .map(|span| (span.phase, span.peak.saturating_sub(cx.workspaces(memory, span.step))))?;
     let steps = cx.phase(index)?;
     let from_before = |block: &Held| {
         let site =
@@ -174,6 +181,7 @@ fn root(holder: Option<&Holder>) -> Option<&Root> {
 fn last_result(cx: &Context, memory: &Memory) -> Option<Finding> {
     let oom = cx.process.oom.as_ref().filter(|oom| oom.device == memory.device);
     let moment = oom.map(|oom| &oom.moment).or(memory.summit.as_ref())?;
+    let own_peak = without_workspaces(cx, moment);
     let outlived = |stack| {
         let site = cx.site(memory.device, stack).filter(|site| site.last_step > 0)?;
         let part = moment.shares.iter().find(|part| part.stack == stack)?;
@@ -182,7 +190,7 @@ fn last_result(cx: &Context, memory: &Memory) -> Option<Finding> {
         let is_remade = site.active_steps > 1
             && !is_off_the_card(cx, memory)
             && part.bytes > part.carried
-            && share(part.carried, moment.bytes) >= RARE_SHARE;
+            && share(part.carried, own_peak) >= RARE_SHARE;
         let piles_up =
             trend::of_track(&site.live, cx.process.steps).is_some_and(|trend| trend.shape == Shape::Growing);
         let one_step = site.largest.saturating_mul(site.allocations.div_ceil(site.active_steps.max(1)));
@@ -199,8 +207,7 @@ fn last_result(cx: &Context, memory: &Memory) -> Option<Finding> {
     let bytes = total(found.iter().filter_map(|finding| finding.bytes)).min(carried);
     // Its successor needs as much room, so a peak that is little else would not fall.
     let beside = moment.bytes.saturating_add(oom.map_or(0, |oom| oom.requested)).saturating_sub(bytes);
-    if bytes < STALE_RESULT || share(bytes, moment.bytes) < STALE_SHARE || share(beside, bytes) < STALE_SHARE
-    {
+    if bytes < STALE_RESULT || share(bytes, own_peak) < STALE_SHARE || share(beside, bytes) < STALE_SHARE {
         return None;
     }
     let in_history = |census: &&Census| {
