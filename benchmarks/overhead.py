@@ -58,6 +58,8 @@ with torch.profiler.profile(profile_memory=True) if profiled else contextlib.nul
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
         print("seconds", time.perf_counter() - start, flush=True)
     if profiled:
         os._exit(0)  # Its report takes minutes, and is not counted.
@@ -80,6 +82,7 @@ ON_CPU = {
 }
 UNRECORDED = [*SIMULATED, "--", "env", "-u", "WHYOOM_RECORDING", *PYTHON]
 ON_GPU = {"plain": UNRECORDED, "plain again": UNRECORDED, "whyoom": SIMULATED, "memory history": UNRECORDED}
+ON_CARD = {"plain": PYTHON, "plain again": PYTHON, "whyoom": ["whyoom", "run"], "memory history": PYTHON}
 PEERS = ("memray", "Scalene", "torch.profiler", "memory history")
 
 
@@ -118,8 +121,8 @@ def recording_size(folder: Path) -> float:
     return statistics.median(sum(file.stat().st_size for file in run.iterdir()) for run in folder.glob("*/"))
 
 
-def timed(loop: str, rounds: int, peer_rounds: int, beside: str | None, folder: str) -> None:
-    tools = dict(ON_GPU if loop in ("gpu", "transformer") else ON_CPU)
+def timed(loop: str, rounds: int, peer_rounds: int, beside: str | None, card: bool, folder: str) -> None:
+    tools = dict((ON_CARD if card else ON_GPU) if loop in ("gpu", "transformer") else ON_CPU)
     whyooms = {"whyoom": "whyoom", **({"the other whyoom": beside} if beside else {})}
     options = tools["whyoom"][1:]
     for tool, command in whyooms.items():
@@ -176,6 +179,7 @@ def main() -> None:
         "--peer-rounds", type=int, default=1, help="how many of the rounds include other tools"
     )
     parser.add_argument("--instructions", action="store_true")
+    parser.add_argument("--card", action="store_true", help="run `gpu` and `transformer` on a real GPU")
     parser.add_argument("--beside", metavar="WHYOOM", help="the full path of another `whyoom` command")
     arguments = parser.parse_args()
     known = list(COUNTED_STEPS if arguments.instructions else STEPS)
@@ -187,7 +191,7 @@ def main() -> None:
             if arguments.instructions:
                 counted(loop, arguments.beside, folder)
             else:
-                timed(loop, arguments.rounds, arguments.peer_rounds, arguments.beside, folder)
+                timed(loop, arguments.rounds, arguments.peer_rounds, arguments.beside, arguments.card, folder)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ It compares real with simulated peaks for a CNN, an RNN and a transformer, runs 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ BATCHES = {"resnet-50": 32, "lstm": 64, "gpt-2": 1}
 # cuDNN's workspaces are modelled, not measured. Beyond this the model would mislead.
 TOLERANCE = 0.10
 MIB = 1 << 20
+MARKS = {True: "ok", False: "WRONG", None: "n/a"}
 # Programs that run side by side each get this much of the card.
 ROOM = 6 << 30
 
@@ -42,7 +44,7 @@ runpy.run_path("train.py", run_name="__main__")
 
 
 class Checks:
-    """Each check returns pairs of whether something was right, and what was seen."""
+    """Each check returns pairs of whether something was right (None if it cannot run), and what was seen."""
 
     def __init__(self, minutes, stand_in, keep):
         self.deadline = time.monotonic() + 60 * minutes
@@ -122,6 +124,9 @@ class Checks:
             causes += ["crowded-out"] if script.stem == "bad" else []
         entry = "limited.py" if "limited.py" in files else "train.py"
         done, report = self.run(f"{script.parent.name}-{script.stem}", [*card, entry], files)
+        # A machine with a card may have an older torch than the project's.
+        if refusal := re.search("Unrecognized (key|CachingAllocator option).*", done.stderr):
+            return [(None, f"this torch cannot run it: {refusal[0]}")]
         if not report:
             return [(False, f"no report\n{done.stderr}")]
         first = next(iter(report["findings"]), None)
@@ -149,8 +154,8 @@ class Checks:
         with ThreadPoolExecutor(jobs) as pool:
             for name, results in zip(checks, pool.map(attempt, checks), strict=True):
                 for is_right, text in results:
-                    print(f"{'ok' if is_right else 'WRONG':5} {name}: {text}", flush=True)
-                    self.wrong += not is_right
+                    print(f"{MARKS[is_right]:5} {name}: {text}", flush=True)
+                    self.wrong += is_right is False
 
 
 def main():

@@ -1,11 +1,11 @@
 //! The whole of a card: what `nvidia-smi` shows, and whose it is.
 
-use whyoom_evidence::{Bytes, CardSample, Memory};
+use whyoom_evidence::{Bytes, CardSample, Memory, Step};
 
 use crate::CardPart;
 use crate::causes::fragmentation::{pooled_bytes, stranded_bytes};
 use crate::context::Context;
-use crate::thresholds::total;
+use crate::thresholds::{scale, total};
 
 /// Who has what is used of a card beyond PyTorch's own.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,15 +30,43 @@ fn own_share(cx: &Context, card: &CardSample) -> Option<Bytes> {
     card.processes.iter().find(|&&(pid, bytes)| pid == cx.process.pid && bytes > 0).map(|entry| entry.1)
 }
 
+fn sample_of<'a>(cx: &Context<'a>, memory: &Memory) -> Option<&'a CardSample> {
+    let bus = memory.bus.as_deref()?;
+    cx.run.job.cards.iter().find(|card| is_same_bus(bus, &card.bus))
+}
+
+/// The least that others had of the card when it was fullest.
+pub fn neighbours(cx: &Context, memory: &Memory) -> Option<Bytes> {
+    let card = sample_of(cx, memory)?;
+    Some(card.used.saturating_sub(own_share(cx, card)?))
+}
+
+/// What NVML says that this process had beyond PyTorch's own, at the steps at which PyTorch's own stood still.
+pub fn own_outside(cx: &Context, memory: &Memory) -> Vec<(Step, Bytes)> {
+    let history = sample_of(cx, memory).into_iter().flat_map(|card| &card.history);
+    let (host, delay) = (&cx.process.host, cx.process.started - cx.run.job.started);
+    let reserved = |step| memory.timeline.iter().find(|span| span.step >= step).map(|span| span.reserved);
+    let at_step = |&(seconds, _, bytes): &(f64, u32, Bytes)| {
+        let next = host.partition_point(|sample| delay + sample.seconds < seconds);
+        let (before, after) = (host.get(next.checked_sub(1)?)?, host.get(next)?);
+        let level = reserved(before.step).filter(|&level| reserved(after.step) == Some(level))?;
+        let part = (seconds - delay - before.seconds) / (after.seconds - before.seconds);
+        Some((
+            before.step.saturating_add(scale(after.step.saturating_sub(before.step), part)),
+            bytes.checked_sub(level)?,
+        ))
+    };
+    history.filter(|sample| sample.1 == cx.process.pid).filter_map(at_step).collect()
+}
+
 pub fn tenants(cx: &Context, memory: &Memory) -> Tenants {
     if cx.run.job.simulation.is_some() {
         let uses_it = |other: &Memory| other.device.is_card() && other.bus == memory.bus;
         let users = cx.run.processes.iter().filter(|process| process.memories.iter().any(uses_it));
         return if users.count() == 1 { Tenants::OnlyThisProcess } else { Tenants::Unknown };
     }
-    let is_it = |card: &&CardSample| memory.bus.as_deref().is_some_and(|bus| is_same_bus(bus, &card.bus));
-    let Some(card) = cx.run.job.cards.iter().find(is_it) else { return Tenants::Unknown };
-    // Samples are seconds apart, and the fullest may be from before the process had all its memory.
+    let Some(card) = sample_of(cx, memory) else { return Tenants::Unknown };
+    // Samples are seconds apart, and may all be from before the process had all its memory.
     let reserved = memory.peak_reserved.unwrap_or(0);
     match (own_share(cx, card), &card.processes[..]) {
         (Some(_), [_]) => Tenants::OnlyThisProcess,

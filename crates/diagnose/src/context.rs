@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use whyoom_blame::{Answer, Program, Spot};
 use whyoom_evidence::{
-    Bytes, Census, Device, Frame, Memory, Occasion, Phase, PhaseKind, Process, Run, Site, StackId, Step,
+    Bytes, Census, Device, Frame, Memory, Moment, Occasion, Phase, PhaseKind, Process, Run, Site, StackId,
+    Step,
 };
 use whyoom_knowledge::{Activity, ownership};
 
@@ -45,6 +46,11 @@ impl<'a> Context<'a> {
     pub fn workspaces(&self, memory: &Memory, step: Step) -> Bytes {
         let sites = memory.sites.iter().filter(|site| self.process.stacks.is_workspace(site.stack));
         crate::thresholds::total(sites.map(|site| site.live.at(step)))
+    }
+
+    pub fn without_workspaces(&self, moment: &Moment) -> Bytes {
+        let parts = moment.shares.iter().filter(|part| self.process.stacks.is_workspace(part.stack));
+        moment.bytes.saturating_sub(crate::thresholds::total(parts.map(|part| part.bytes)))
     }
 
     pub fn census(&self, occasion: Occasion) -> Option<&'a Census> {

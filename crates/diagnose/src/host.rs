@@ -266,8 +266,9 @@ fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Find
     let is_source_text = |holder: &Holdings| holder.main().is_some_and(usage::is_source_cache);
     let holders: Vec<_> =
         holders.into_iter().filter(|(holder, _)| collects(holder) && !is_source_text(holder)).collect();
-    let (objects, measured) =
-        (total(holders.iter().map(|entry| entry.1)), at(later.step).saturating_sub(at(since)));
+    // The trend leaves out jumps, such as the kernels that CUDA loads for a new shape.
+    let measured = at(later.step).saturating_sub(at(since)).min(trend.bytes);
+    let objects = total(holders.iter().map(|entry| entry.1));
     if share(objects, measured) >= EXPLAINED && later.step > since {
         let mut found: Vec<(Finding, Trend)> = Vec::new();
         let major: Vec<_> = holders.iter().filter(|entry| share(entry.1, objects) >= MINOR).collect();

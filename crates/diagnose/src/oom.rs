@@ -15,7 +15,7 @@ const REASON_SHARE: f64 = 0.15;
 const LEFT_SHARE: f64 = 0.5;
 
 pub fn find(cx: &Context, results: &mut Results) {
-    let Some(oom) = &cx.process.oom else { return };
+    let Some(oom) = &cx.process.oom else { return outside_allocator(cx, results) };
     let Some(memory) = cx.process.memories.iter().find(|memory| memory.device == oom.device) else {
         return;
     };
@@ -45,11 +45,24 @@ pub fn find(cx: &Context, results: &mut Results) {
         (reason.ran_out, reason.certain) = (ran_out, true);
         return;
     }
-    let finding = crowded_out::at_failure(cx, oom, &when)
+    let finding = crowded_out::at_failure(cx, memory, oom, &when)
         .or_else(|| spike::at_failure(cx, memory, oom, &when).filter(|_| !only_set_up))
         .or(fragmented)
         .unwrap_or_else(|| too_big::at_failure(cx, memory, oom, &when));
     results.findings.push(Finding { ran_out, certain: true, ..finding });
+}
+
+/// A leak that has filled the card is the reason, whoever was refused first.
+fn outside_allocator(cx: &Context, results: &mut Results) {
+    let Some(finding) = crowded_out::outside_allocator(cx).filter(|_| !cx.process.worker) else { return };
+    let ran_out = Some(RanOut { when: Context::when(cx.process.steps, 0, None), caught: None });
+    let in_memory = results.findings.iter_mut().filter(|other| other.memory == finding.memory);
+    match in_memory.max_by_key(|other| other.bytes) {
+        Some(reason) if share(reason.bytes.unwrap_or(0), finding.bytes.unwrap_or(0)) >= REASON_SHARE => {
+            (reason.ran_out, reason.certain) = (ran_out, true);
+        }
+        _ => results.findings.push(Finding { ran_out, certain: true, ..finding }),
+    }
 }
 
 /// What the program needed on a simulated card that did not run out, if it got at least as far there.

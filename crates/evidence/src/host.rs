@@ -87,7 +87,7 @@ pub struct NativeSite {
     pub bytes: Bytes,
 }
 
-/// A card's memory as `nvidia-smi` shows it, at the fullest moment that was sampled.
+/// A card's memory as `nvidia-smi` shows it. `used` is that of the fullest moment that was sampled.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CardSample {
@@ -98,4 +98,7 @@ pub struct CardSample {
     pub used: Bytes,
     /// The most that each process has had on it, by process id.
     pub processes: Vec<(u32, Bytes)>,
+    /// What the job's own processes had on it at some moments: seconds into the job, process id and bytes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<(f64, u32, Bytes)>,
 }

@@ -150,7 +150,10 @@ pub struct TallStep {
     pub epoch: u32,
     pub phase: u32,
     pub before: Bytes,
+    /// Without the workspaces that came and went within it, which added this much more.
     pub peak: Bytes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspaces: Bytes,
     pub after: Bytes,
 }
 

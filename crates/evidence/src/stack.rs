@@ -19,8 +19,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// The file of the frame that is put on top of a stack while PyTorch takes a workspace for cuBLAS.
-    pub const WORKSPACE: &str = "<cuBLAS>";
+    /// The file of the frame on top of the stack of a library's workspace. Its function is the library's name.
+    pub const WORKSPACE: &str = "<workspace>";
 
     /// Whether it is the frame of a comprehension or a generator expression.
     pub fn is_comprehension(&self) -> bool {

@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_evidence::units::{KIB, MIB};
 use whyoom_evidence::{Bytes, HostSample, NativeSite, StackId};
-use whyoom_knowledge::objects::libraries::allocates_for_others;
+use whyoom_knowledge::objects::libraries::{allocates_for_others, keeps_plans};
 
-use crate::schedule::SETTLED;
+use crate::schedule::{JUMP, MOST_JUMPS, SETTLED};
 
 /// On average one allocation is looked at in every this many bytes.
 pub const INTERVAL: Bytes = 64 * KIB;
@@ -31,11 +31,30 @@ pub struct NativeSampler {
     /// Malloc's use apart from tensors: at first, at its highest, and how often that has risen.
     growth: Option<(Bytes, Bytes, u32)>,
     suspected: bool,
+    /// The samples of CUDA's own since the last review, and how often they have been forgotten.
+    of_cuda: FxHashSet<usize>,
+    jumps: u32,
 }
 
 impl NativeSampler {
+    /// What CUDA takes all at once is kernels that it has loaded, and would outweigh a leak's samples.
+    fn forget_kernels(&mut self) {
+        let recent = std::mem::take(&mut self.of_cuda);
+        let bytes: Bytes = recent.iter().filter_map(|address| Some(self.blocks.get(address)?.1)).sum();
+        if bytes < JUMP || self.jumps == MOST_JUMPS {
+            return;
+        }
+        self.jumps += 1;
+        for address in recent {
+            if let Some((site, bytes)) = self.blocks.get_mut(&address) {
+                self.sites.entry(*site).and_modify(|sum| *sum -= std::mem::take(bytes));
+            }
+        }
+    }
+
     /// Takes in the end of a step. Returns whether sampling should now begin.
     pub fn review(&mut self, sample: &HostSample) -> bool {
+        self.forget_kernels();
         let live: Bytes = self.sites.values().sum();
         if live > self.highest {
             let mut sites: Vec<_> = self.sites.iter().filter(|(_, bytes)| **bytes > 0).collect();
@@ -70,12 +89,33 @@ impl NativeSampler {
         let Some(library) = library.filter(|_| self.blocks.len() < MOST_SAMPLES) else { return false };
         self.blocks.insert(address, ((library, stack), bytes));
         *self.sites.entry((library, stack)).or_default() += bytes;
+        self.of_cuda.extend(keeps_plans(&self.libraries[library].1).then_some(address));
         true
     }
 
     /// Returns whether a sampled block was there.
     pub fn remove(&mut self, address: usize) -> bool {
+        self.of_cuda.remove(&address);
         let removed = self.blocks.remove(&address);
         removed.inspect(|&(site, bytes)| *self.sites.entry(site).or_default() -= bytes).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_that_cuda_loads_at_once_do_not_outweigh_a_leak() {
+        let libraries = vec![(0..10, "libcuda.so.1".to_owned()), (10..20, "libleaky.so".to_owned())];
+        let mut sampler = NativeSampler { libraries, ..NativeSampler::default() };
+        for (address, (caller, bytes)) in [(15, 4), (5, 200), (15, 4), (5, 1)].into_iter().enumerate() {
+            sampler.add(address, bytes * MIB, &[caller], StackId(1));
+            sampler.review(&HostSample::default());
+        }
+        let sites =
+            Vec::from_iter(sampler.at_highest.iter().map(|site| (&site.library[..], site.bytes / MIB)));
+        assert_eq!(sites, [("libleaky.so", 8), ("libcuda.so.1", 1)]);
+        assert!(sampler.remove(1));
     }
 }

@@ -24,6 +24,10 @@ const REVIEW_GROWTH: Level = Level { tensors: 256 * KIB, blocks: 24, host: 6 * M
 /// that matches it this closely is overlooked, up to a size that is nearly a finding.
 const FREE_SPACE_MATCH: Bytes = MIB;
 const OVERLOOKED: Bytes = 24 * MIB;
+/// CUDA loads its kernels into the host's memory when they are first used, as in the first backward pass after many
+/// rollouts. Such a rise would put the next census far off, so a few of them are not counted as growth.
+pub const JUMP: Bytes = 64 * MIB;
+pub const MOST_JUMPS: u32 = 2;
 /// The least rise within one step that could be a spike.
 const SPIKE_RISE: Bytes = 48 * MIB;
 /// Censuses under way at once. A simulated loop can be over before the first has finished.
@@ -82,6 +86,9 @@ pub struct Schedule {
     /// The growth of tensors, and of the rest, that will earn the next census.
     next_growth: [Bytes; 2],
     has_seen_copying: bool,
+    /// The host's level when it was last looked at, and how often it has jumped.
+    last_host: Bytes,
+    jumps: u32,
     next_review: Step,
     /// The least that tensors have held in the second half of the steps up to that review. A card's allocator
     /// pads a block by up to 1 MiB, so the same tensors weigh more after some steps than after others.
@@ -122,10 +129,17 @@ impl Schedule {
             return None;
         }
         let level = self.level;
-        let base = *self.base.get_or_insert_with(|| {
+        let base = self.base.get_or_insert_with(|| {
             (self.at_last_census, self.next_growth, self.next_review) = (level, FIRST_GROWTH, FIRST_REVIEW);
+            self.last_host = level.host;
             level
         });
+        let rise = level.host.saturating_sub(std::mem::replace(&mut self.last_host, level.host));
+        let has_jumped = rise >= JUMP && self.jumps < MOST_JUMPS && self.censuses.running < MOST_RUNNING;
+        if has_jumped {
+            (base.host, self.jumps) = (base.host + rise, self.jumps + 1);
+        }
+        let base = *base;
         if step >= self.next_review / 2 {
             self.lowest_tensors = self.lowest_tensors.into_iter().chain([level.tensors]).min();
         }
@@ -134,7 +148,7 @@ impl Schedule {
         }
 
         let growth = [level.tensors.saturating_sub(base.tensors), level.host_growth(base)];
-        let mut due = growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
+        let mut due = has_jumped || growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
         due |= level.copied >= base.copied + COPIED && !std::mem::replace(&mut self.has_seen_copying, true);
         if step >= self.next_review && !worker {
             self.next_review = step * 4;
@@ -249,6 +263,17 @@ mod tests {
         // Free space need not be resident, so more of it than the growth explains nothing.
         assert!(earns_a_census(10, 50));
         assert!(earns_a_census(30, 30));
+    }
+
+    #[test]
+    fn a_jump_does_not_put_off_the_census_of_the_growth_after_it() {
+        let mut schedule = Schedule::default();
+        let is_taken = |&step: &Step| {
+            let host = if step < 10 { 0 } else { 200 + 4 * (step - 10) };
+            schedule.level = Level { host: host * MIB, ..Level::default() };
+            schedule.on_growth(step, false).is_some()
+        };
+        assert_eq!(Vec::from_iter((SETTLED..45).filter(is_taken)), [10, 12, 18, 42]);
     }
 
     /// The steps after which a census is taken, if tensors hold this much in a fixed number of blocks.

@@ -1,11 +1,16 @@
 //! What `nvidia-smi` would show, where NVIDIA's management library is installed.
 
+use std::collections::HashSet;
+
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use whyoom_evidence::CardSample;
 
 /// Short jobs may come and go beside a long one.
 const MOST_PROCESSES: usize = 256;
+/// A longer history is thinned to so many moments for each process.
+const MOST_HISTORY: usize = 512;
+const THINNED_MOMENTS: f64 = 48.0;
 
 pub struct Cards(Nvml);
 
@@ -15,10 +20,13 @@ impl Cards {
     }
 
     /// Keeps the most that each card, and each process on it, has had so far.
-    pub fn sample(&self, fullest: &mut Vec<CardSample>) {
+    pub fn sample(&self, fullest: &mut Vec<CardSample>, root: u32, seconds: f64) {
+        let job = whyoom_system::tree(root);
         for index in 0..self.0.device_count().unwrap_or(0) {
             fullest.resize_with(fullest.len().max(index as usize + 1), CardSample::default);
-            if let Some(sample) = self.read(index) {
+            if let Some(mut sample) = self.read(index) {
+                let own = sample.processes.iter().filter(|(pid, bytes)| job.contains(pid) && *bytes > 0);
+                sample.history = own.map(|&(pid, bytes)| (seconds, pid, bytes)).collect();
                 merge(&mut fullest[index as usize], sample);
             }
         }
@@ -43,6 +51,7 @@ impl Cards {
             total,
             used,
             processes,
+            history: Vec::new(),
         })
     }
 }
@@ -56,12 +65,38 @@ fn merge(most: &mut CardSample, mut sample: CardSample) {
         }
     }
     sample.processes.truncate(MOST_PROCESSES);
-    *most = CardSample { used: sample.used.max(most.used), ..sample };
+    let mut history = std::mem::take(&mut most.history);
+    history.append(&mut sample.history);
+    if history.len() > MOST_HISTORY {
+        let (spacing, mut seen) = (history[MOST_HISTORY].0 / THINNED_MOMENTS, HashSet::new());
+        history.retain(|&(seconds, pid, _)| seen.insert(((seconds / spacing) as u64, pid)));
+        history.drain(..history.len().saturating_sub(MOST_HISTORY));
+    }
+    *most = CardSample { used: sample.used.max(most.used), history, ..sample };
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_history_stays_short_and_spans_the_job() {
+        let mut most = CardSample::default();
+        for second in 1..=5000 {
+            merge(
+                &mut most,
+                CardSample {
+                    history: vec![(second.into(), 1, 1), (second.into(), 2, 1)],
+                    ..CardSample::default()
+                },
+            );
+        }
+        assert!(most.history.len() <= MOST_HISTORY);
+        assert_eq!(
+            (&most.history[..2], most.history.last()),
+            (&[(1.0, 1, 1), (1.0, 2, 1)][..], Some(&(5000.0, 2, 1)))
+        );
+    }
 
     #[test]
     fn a_process_that_comes_after_the_fullest_moment_is_kept() {

@@ -30,6 +30,7 @@ pub struct Sampler {
     announcer: Option<Announcer>,
     exports: Option<Exports>,
     next_sample: Duration,
+    next_cards: Duration,
     next_save: Duration,
     next_look: Duration,
     next_export: Duration,
@@ -45,6 +46,7 @@ impl Sampler {
             announcer: announce.then(Announcer::default),
             exports,
             next_sample: SAMPLE_GAP,
+            next_cards: Duration::ZERO,
             next_save: Duration::ZERO,
             next_look: FIRST_LOOK,
             next_export: Duration::ZERO,
@@ -68,11 +70,15 @@ impl Sampler {
             tree::sample(job, root, now.as_secs_f64());
             self.next_sample = now + SAMPLE_GAP.max(spent() * SAMPLING_SHARE);
         }
+        if job.simulation.is_none() && now >= self.next_cards {
+            let cards = self.cards.get_or_insert_with(Cards::find);
+            // Finding them takes long, once.
+            let asked = start.elapsed();
+            cards.iter().for_each(|cards| cards.sample(&mut job.cards, root, asked.as_secs_f64()));
+            let gap = (now / 30).clamp(SAMPLE_GAP, SAVE_GAPS.1);
+            self.next_cards = now + gap.max((start.elapsed() - asked) * LOOKING_SHARE).min(SAVE_GAPS.1);
+        }
         if now >= self.next_save {
-            if job.simulation.is_none() {
-                let cards = self.cards.get_or_insert_with(Cards::find);
-                cards.iter().for_each(|cards| cards.sample(&mut job.cards));
-            }
             job.seconds = now.as_secs_f64();
             // If this fails so does the recorder, which says so.
             let _ = store::write_job(&self.folder, job);

@@ -18,6 +18,7 @@ pub mod stale;
 pub mod too_big;
 pub mod worker_copy;
 pub mod worker_cuda;
+mod workspace;
 
 use whyoom_evidence::Device;
 
@@ -106,6 +107,7 @@ pub(crate) fn examine(cx: &Context) -> Results {
             caches::find(cx, memory, &mut results);
             fragmentation::find(cx, memory, &mut results);
             outside::find(cx, memory, &mut results);
+            results.notes.extend(workspace::note(cx, memory));
         }
     }
     host::find(cx, &mut results);

@@ -5,6 +5,7 @@ use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Device, Holding};
 use whyoom_knowledge::frameworks::settings::NO_KERNEL_CACHE;
 use whyoom_knowledge::frameworks::usage::calls;
+use whyoom_knowledge::objects::libraries::keeps_plans;
 
 use super::heap_fragmentation;
 use crate::context::Context;
@@ -28,6 +29,10 @@ const BUFFER_SHARE: f64 = 0.9;
 pub enum Native {
     Profiler,
     KernelCache,
+    /// The driver and NVIDIA's libraries allocated this part of the sampled blocks that were never freed.
+    Plans {
+        share: f64,
+    },
     /// This library allocated this part of the sampled blocks that were never freed.
     Library {
         name: String,
@@ -115,7 +120,11 @@ fn library(cx: &Context, trend: &Trend) -> Option<Finding> {
     let largest = sites.first().filter(|_| share(sampled, trend.bytes) >= SAMPLED_SHARE)?;
     let name = &largest.library;
     let its_own = total(sites.iter().filter(|site| site.library == *name).map(|site| site.bytes));
-    let library = Native::Library { name: name.clone(), share: share(its_own, sampled) };
+    let of_cuda = total(sites.iter().filter(|site| keeps_plans(&site.library)).map(|site| site.bytes));
+    let library = match keeps_plans(name) {
+        true => Native::Plans { share: share(of_cuda, sampled) },
+        false => Native::Library { name: name.clone(), share: share(its_own, sampled) },
+    };
     Some(Finding {
         allocated_at: cx.line_of(largest.stack),
         blame: cx.frame_of(largest.stack).map(|frame| cx.blame_frame(frame)),

@@ -1,13 +1,14 @@
 //! `native` on a card: memory that grows outside PyTorch's allocator. The driver counts every process on
-//! the card, so it is this program's only if it grew while one of its lines ran, or nobody else is there.
+//! the card, so it is this program's only if NVML says so, if it grew while one of its lines ran, or if nobody
+//! else is there.
 
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Gap, Memory, OutsideLine};
+use whyoom_evidence::{Bytes, Gap, Memory, OutsideLine, Step};
 
 use crate::card::{self, Tenants};
 use crate::context::{Context, Results};
-use crate::thresholds::{share, total};
-use crate::trend::{self, Shape};
+use crate::thresholds::{WARM_UP, share, total};
+use crate::trend::{self, Shape, Trend};
 use crate::{Finding, Note, growth};
 
 /// The driver loads kernels as they are first used, so growth counts only from more than usual,
@@ -22,6 +23,8 @@ const BRIEF: f64 = 0.25;
 /// and this part both of the bytes and of the rises, took them itself. A neighbour's context is one large rise, which
 /// may fall on any line.
 const MOST: f64 = 0.75;
+/// NVML's figures for the process decide if they span this part of its steps.
+const COVERED: f64 = 0.4;
 /// What one line takes and another gives back, to within this part, is a temporary.
 const SAME_SIZE: f64 = 0.25;
 
@@ -43,18 +46,37 @@ fn culprit(lines: &[OutsideLine]) -> Option<(&OutsideLine, bool)> {
     Some((line, line.time_share < BRIEF && share(line.bytes, kept).min(share(line.rises, rises)) >= MOST))
 }
 
+fn growing(samples: Vec<(Step, Bytes)>) -> Option<Trend> {
+    trend::of_samples(samples).filter(|trend| trend.shape == Shape::Growing)
+}
+
+/// How the process's own use grows, or that it does not. `None` if NVML has not told enough to say.
+fn own_growth(cx: &Context, memory: &Memory) -> Option<Option<Trend>> {
+    let mut samples = card::own_outside(cx, memory);
+    samples.retain(|sample| sample.0 >= WARM_UP);
+    let (&(first, least), &(last, most)) = samples.first().zip(samples.last())?;
+    if share(last.saturating_sub(first), cx.process.steps) < COVERED {
+        return None;
+    }
+    match growing(samples) {
+        None if most.saturating_sub(least) >= WITH_LINE => None,
+        found => Some(found),
+    }
+}
+
 pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
-    let trend = trend::of_samples(memory.outside.iter().copied());
-    let Some(trend) = trend.filter(|trend| trend.shape == Shape::Growing) else { return };
     let (culprit, tenants) = (culprit(&memory.outside_lines), card::tenants(cx, memory));
     let is_alone = tenants == Tenants::OnlyThisProcess;
+    let own = if is_alone { None } else { own_growth(cx, memory) };
+    let Some(trend) = own.unwrap_or_else(|| growing(memory.outside.clone())) else { return };
+    let is_own = is_alone || own.is_some();
     let line = culprit.filter(|&(_, is_no_chance)| is_alone || is_no_chance).map(|(line, _)| line);
     if trend.bytes < if line.is_some() { WITH_LINE } else { WITHOUT_LINE }
-        || matches!(tenants, Tenants::Several { own } if own < trend.bytes / 2)
+        || !is_own && matches!(tenants, Tenants::Several { own } if own < trend.bytes / 2)
     {
         return;
     }
-    if line.is_none() && !is_alone {
+    if line.is_none() && !is_own {
         return results.notes.push(Note::Gap(Gap::CardGrows { device: memory.device, bytes: trend.bytes }));
     }
     let frame = line.and_then(|line| cx.frame_of(line.stack));
@@ -72,6 +94,8 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
 
 #[cfg(test)]
 mod tests {
+    use whyoom_evidence::{CardSample, HostSample, Span};
+
     use super::*;
     use crate::Verdict;
     use crate::fixtures::Recording;
@@ -112,6 +136,28 @@ mod tests {
         // As seen on an H100, while other processes were starting.
         let lines = [(3, 8, 36, 0, 0.16), (4, 7, 76, 0, 0.14), (5, 5, 426, 0, 0.1), (6, 3, 6, 0, 0.12)];
         assert_eq!(judge(&lines), (Verdict::Inconclusive, None));
+    }
+
+    #[test]
+    fn nvmls_figure_for_the_process_says_whose_the_growth_is() {
+        let with = |per_step: Bytes, sampled: std::ops::Range<u64>| {
+            let mut recording = Recording::training(60);
+            let sample = |step| HostSample { step, seconds: step as f64, ..HostSample::default() };
+            recording.process().host = (0..60).map(sample).collect();
+            let (pid, memory) = (recording.process().pid, recording.memory());
+            memory.outside = (0..60).map(|step| (step, step * 100 * MIB)).collect();
+            memory.timeline =
+                (1..=60).map(|step| Span { step, reserved: 64 * MIB, ..Span::default() }).collect();
+            memory.bus = Some("0000:3b:00.0".into());
+            let history = sampled.map(|step| (step as f64 + 0.5, pid, 700 * MIB + step * per_step)).collect();
+            recording.run.job.cards =
+                vec![CardSample { bus: "0:3b:0.0".into(), history, ..CardSample::default() }];
+            let diagnosis = recording.diagnosis();
+            (diagnosis.verdict(), diagnosis.findings.first().and_then(Finding::bytes_per_step))
+        };
+        assert_eq!(with(0, 0..60), (Verdict::Healthy, None));
+        assert_eq!(with(8 * MIB, 0..60), (Verdict::Problem, Some(8 * MIB)));
+        assert_eq!(with(0, 0..10), (Verdict::Inconclusive, None));
     }
 
     #[test]

@@ -133,7 +133,7 @@ pub enum Role {
     BackwardTemporaries,
     Inputs,
     Other,
-    /// What PyTorch takes for cuBLAS.
+    /// What PyTorch takes for cuBLAS and cuDNN.
     Workspaces,
     /// How much higher than the steps ever went the memory was before them.
     StartUp,

@@ -28,6 +28,8 @@ pub enum Note {
     Leftover(Subject),
     /// NumPy arrays that one line made and freed a single time, far above the usual level.
     ArraysOnce(Subject),
+    /// A workspace of cuDNN's that is most of the peak.
+    Workspace(Subject),
     /// The run's highest step, which is above the usual one by too little for a spike.
     HighStep {
         subject: Subject,

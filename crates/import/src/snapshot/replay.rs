@@ -194,7 +194,15 @@ pub fn replay(name: Device, device: &DeviceState, starts: &[Start]) -> (Memory, 
             summit = peak;
         }
         let after = if whole { heap.allocated } else { before };
-        let tall = TallStep { step, epoch: start.epoch, phase: start.phase, before, peak: peak.0, after };
+        let tall = TallStep {
+            step,
+            epoch: start.epoch,
+            phase: start.phase,
+            before,
+            peak: peak.0,
+            workspaces: 0,
+            after,
+        };
         steps.push((tall, heap.reserved));
     }
 

@@ -54,3 +54,26 @@ pub fn usual_name(name: &str) -> &str {
         _ => name,
     }
 }
+
+/// Whether it is the driver, or one of NVIDIA's libraries that load kernels and keep a plan for each shape.
+pub fn keeps_plans(name: &str) -> bool {
+    ["libcuda.", "libcudnn", "libcublas", "libcufft", "libnvrtc", "libnvJitLink"]
+        .iter()
+        .any(|start| name.starts_with(start))
+}
+
+/// The libraries for which PyTorch takes workspaces from its own allocator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Workspace {
+    Blas,
+    Dnn,
+}
+
+impl Workspace {
+    pub fn library(self) -> &'static str {
+        match self {
+            Workspace::Blas => "cuBLAS",
+            Workspace::Dnn => "cuDNN",
+        }
+    }
+}

@@ -6,6 +6,7 @@ use std::hint::cold_path;
 use rustc_hash::FxHashMap;
 use whyoom_evidence::{Bytes, Device, Memory, Moment, Share, Site, Span, StackId, Step, TallStep, Trial};
 
+use super::BlockKind;
 use super::profiler::Profiler;
 
 const MOST_SPANS: usize = 512;
@@ -80,7 +81,10 @@ struct Account {
     balance: Balance,
     /// The clock when it was last put on the list of changed accounts.
     listed: u32,
+    is_workspace: bool,
     site: Site,
+    /// The site's `largest`, with its step and order, before the latest block that was larger.
+    largest_before: (Bytes, Step, u64),
 }
 
 #[derive(Default)]
@@ -107,6 +111,10 @@ pub struct Ledger {
     clock: u32,
     peak: Bytes,
     step_peak: Bytes,
+    /// The part of `live` that is workspaces, and the most that the rest has been in this step before a free. That
+    /// is late enough to know a block for a workspace.
+    workspaces: Bytes,
+    tensors_peak: Bytes,
     summit: Summit,
     coarseness: u32,
     /// For each phase: how many steps it has had, and an even sample of their rises.
@@ -131,13 +139,10 @@ impl Ledger {
         size: Bytes,
         stack: StackId,
         module: usize,
-        mapped: bool,
+        kind: BlockKind,
         when: When,
     ) {
-        let site = match self.account_of.get(stack.0 as usize) {
-            Some(&index @ 1..) => index - 1,
-            _ => self.open_account(stack, mapped, when.step),
-        };
+        let site = self.account(stack, kind, when.step);
         let module = if module == 0 { 0 } else { self.module_index(module) };
         if let Some(missed) = self.blocks.insert(address, Block { size, site, module, born: self.clock }) {
             cold_path();
@@ -146,12 +151,14 @@ impl Ledger {
         let account = Self::touch(&mut self.accounts, &mut self.changed, site, &self.summit, self.clock);
         account.balance.live += size;
         account.balance.fresh += size;
+        self.workspaces += if account.is_workspace { size } else { 0 };
         let site = &mut account.site;
         site.active_steps += u64::from(site.last_step != when.step);
         (site.allocations, site.total) = (site.allocations + 1, site.total + size);
         (site.last_step, site.phase) = (when.step, when.phase);
         if size > site.largest {
             cold_path();
+            account.largest_before = (site.largest, site.largest_step, site.largest_order);
             (site.largest, site.largest_step, site.largest_order) = (size, when.step, when.order);
         }
         self.mapped += if site.mapped { size } else { 0 };
@@ -174,6 +181,31 @@ impl Ledger {
         }
     }
 
+    /// Moves the latest block to the stack that `stack_for` makes of its own, as if it had been allocated there.
+    pub fn make_workspace(&mut self, address: usize, stack_for: impl FnOnce(StackId) -> StackId) {
+        let Some(&block) = self.blocks.get(&address).filter(|block| block.born == self.clock) else { return };
+        let Account { is_workspace: false, site, largest_before, .. } =
+            &mut self.accounts[block.site as usize]
+        else {
+            return;
+        };
+        let (stack, when) =
+            (site.stack, When { step: site.last_step, phase: site.phase, order: site.largest_order });
+        (site.allocations, site.total) =
+            (site.allocations.saturating_sub(1), site.total.saturating_sub(block.size));
+        if site.largest == block.size {
+            (site.largest, site.largest_step, site.largest_order) = *largest_before;
+        }
+        let (tensors_peak, summit) = (self.tensors_peak, self.summit);
+        let is_summit = (summit.bytes, summit.stack, summit.clock) == (self.live, stack, self.clock);
+        self.free(address);
+        self.tensors_peak = tensors_peak;
+        // The summit is reached again, with the new shares. Its stack stays the one that asked.
+        self.summit.bytes -= Bytes::from(is_summit);
+        self.allocate(address, block.size, stack_for(stack), 0, BlockKind::DnnWorkspace, when);
+        self.summit.stack = summit.stack;
+    }
+
     /// Returns the block, and whether an earlier step allocated it.
     #[inline(always)]
     pub fn free(&mut self, address: usize) -> Option<(Block, bool)> {
@@ -188,12 +220,14 @@ impl Ledger {
 
     #[inline(always)]
     fn release(&mut self, block: Block) {
+        self.tensors_peak = self.tensors_peak.max(self.live - self.workspaces);
         let account =
             Self::touch(&mut self.accounts, &mut self.changed, block.site, &self.summit, self.clock);
         account.balance.live -= block.size;
         if block.born == self.clock {
             account.balance.fresh -= block.size;
         }
+        self.workspaces -= if account.is_workspace { block.size } else { 0 };
         self.mapped -= if account.site.mapped { block.size } else { 0 };
         if block.module != 0 {
             let balance = &mut self.modules[block.module as usize].1;
@@ -222,10 +256,19 @@ impl Ledger {
         account
     }
 
+    #[inline(always)]
+    fn account(&mut self, stack: StackId, kind: BlockKind, step: Step) -> u32 {
+        match self.account_of.get(stack.0 as usize) {
+            Some(&index @ 1..) => index - 1,
+            _ => self.open_account(stack, kind, step),
+        }
+    }
+
     #[cold]
-    fn open_account(&mut self, stack: StackId, mapped: bool, first_step: Step) -> u32 {
+    fn open_account(&mut self, stack: StackId, kind: BlockKind, first_step: Step) -> u32 {
         self.accounts.push(Account {
-            site: Site { stack, mapped, first_step, ..Site::default() },
+            is_workspace: matches!(kind, BlockKind::BlasWorkspace | BlockKind::DnnWorkspace),
+            site: Site { stack, mapped: kind == BlockKind::Mapping, first_step, ..Site::default() },
             ..Account::default()
         });
         self.account_of.resize(self.account_of.len().max(stack.0 as usize + 1), 0);
@@ -305,25 +348,33 @@ impl Ledger {
             self.memory.startup_peak = self.peak;
             self.summit.bytes = 0;
         } else {
-            self.note_step(TallStep {
-                step,
-                epoch,
-                phase,
-                before: self.floor,
-                peak: self.step_peak,
-                after: self.live,
-            });
+            self.note_step(self.step_so_far(step, phase, epoch));
         }
         let live = self.accounts.iter().map(|each| (each.site.stack, each.balance.live));
         self.profiler.end_step(step, self.step_peak.saturating_sub(self.floor), live);
         (self.floor, self.step_peak, self.clock) = (self.live, self.live, self.clock.wrapping_add(1));
-        self.memory.last = self.live;
+        (self.memory.last, self.tensors_peak) = (self.live, 0);
         self.memory.last_reserved = self.memory.peak_reserved.map(|_| self.reserved);
     }
 
+    fn step_so_far(&self, step: Step, phase: u32, epoch: u32) -> TallStep {
+        let whole = self.step_peak.max(self.peak_before_trial);
+        let peak = (self.tensors_peak + self.workspaces).clamp(self.live, whole.max(self.live));
+        TallStep {
+            step,
+            epoch,
+            phase,
+            before: self.floor,
+            peak,
+            workspaces: whole.saturating_sub(peak),
+            after: self.live,
+        }
+    }
+
     fn note_step(&mut self, ended: TallStep) {
-        let TallStep { step, epoch, phase, peak, after, .. } = ended;
-        let span = Span { step, epoch, phase, floor: after, peak, reserved: self.reserved };
+        let TallStep { step, epoch, phase, peak, workspaces, after, .. } = ended;
+        let span =
+            Span { step, epoch, phase, floor: after, peak: peak + workspaces, reserved: self.reserved };
         let timeline = &mut self.memory.timeline;
         let merge = |later: &mut Span, earlier: &mut Span, shift: u32| {
             let same = later.step >> shift == earlier.step >> shift;
@@ -420,7 +471,7 @@ impl Ledger {
         } else {
             let (floor, peak) = (self.floor, self.step_peak.max(self.peak_before_trial));
             memory.timeline.push(Span { step, epoch, phase, floor, peak, reserved: self.reserved });
-            memory.tall_steps.push(TallStep { step, epoch, phase, before: floor, peak, after: self.live });
+            memory.tall_steps.push(self.step_so_far(step, phase, epoch));
         }
         memory.sites = self.accounts.iter().map(|account| account.site.clone()).collect();
         let summit = &self.summit;
@@ -443,10 +494,52 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_workspace_leaves_the_stack_that_asked_for_it_and_is_no_rise_of_the_step() {
+        let mut ledger = Ledger::new(Device::Cuda(0));
+        ledger.end_step(0, 0, 0);
+        for (address, size) in [(1, 10), (2, 900)] {
+            ledger.allocate(
+                address,
+                size,
+                StackId(1),
+                7,
+                BlockKind::Tensor,
+                When { step: 1, ..When::default() },
+            );
+        }
+        // A trial of several engines hands the same block over again.
+        (0..2).for_each(|_| ledger.make_workspace(2, |stack| StackId(stack.0 + 1)));
+        ledger.free(2);
+        ledger.free(1);
+        ledger.end_step(1, 0, 0);
+        let Memory { summit: Some(summit), sites, tall_steps, timeline, .. } = ledger.snapshot(2, 0, 0)
+        else {
+            panic!()
+        };
+        let shares: Vec<_> = summit.shares.iter().map(|share| (share.stack.0, share.bytes)).collect();
+        assert_eq!(
+            (summit.bytes, summit.stack, shares, summit.modules),
+            (910, StackId(1), vec![(1, 10), (2, 900)], vec![(7, 10)])
+        );
+        assert_eq!(
+            Vec::from_iter(sites.iter().map(|site| (site.largest, site.total))),
+            [(10, 10), (900, 900)]
+        );
+        assert_eq!((tall_steps[0].peak, tall_steps[0].workspaces, timeline[0].peak), (10, 900, 910));
+    }
+
+    #[test]
     fn the_summit_keeps_its_shares_while_the_program_goes_on() {
         let mut ledger = Ledger::new(Device::Cpu);
         let allocate = |ledger: &mut Ledger, address, size, stack, step| {
-            ledger.allocate(address, size, StackId(stack), 0, false, When { step, ..When::default() });
+            ledger.allocate(
+                address,
+                size,
+                StackId(stack),
+                0,
+                BlockKind::Tensor,
+                When { step, ..When::default() },
+            );
         };
         allocate(&mut ledger, 1, 500, 1, 0);
         ledger.free(1);
@@ -471,9 +564,9 @@ mod tests {
         let mut ledger = Ledger::new(Device::Cpu);
         for (step, size) in [(0, 900), (1, 50)] {
             ledger.begin_trial(step);
-            ledger.allocate(10 + step as usize, 7, StackId(1), 0, false, When::default());
+            ledger.allocate(10 + step as usize, 7, StackId(1), 0, BlockKind::Tensor, When::default());
             ledger.end_step(step, 0, 1);
-            ledger.allocate(1, size, StackId(2), 0, false, When::default());
+            ledger.allocate(1, size, StackId(2), 0, BlockKind::Tensor, When::default());
             ledger.free(1);
         }
         let memory = ledger.snapshot(2, 0, 1);
@@ -487,7 +580,7 @@ mod tests {
         let mut ledger = Ledger::new(Device::Cpu);
         for step in 0..200_000 {
             let size = if step == 123_456 { 9000 } else { 100 + step % 7 };
-            ledger.allocate(1, size, StackId(1), 0, false, When { step, ..When::default() });
+            ledger.allocate(1, size, StackId(1), 0, BlockKind::Tensor, When { step, ..When::default() });
             ledger.free(1);
             ledger.end_step(step, 0, 1);
         }

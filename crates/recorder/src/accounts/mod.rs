@@ -29,8 +29,8 @@ pub enum BlockKind {
     Tensor,
     /// Shared memory or a file, rather than heap.
     Mapping,
-    /// cuBLAS's.
-    Workspace,
+    BlasWorkspace,
+    DnnWorkspace,
 }
 
 /// One of the CUDA allocator's segments, with the blocks in use, from before the recording began.
@@ -97,6 +97,10 @@ impl Accounts {
         ledger
     }
 
+    pub fn cards(&mut self) -> impl Iterator<Item = &mut Ledger> {
+        self.ledgers.iter_mut().filter(|ledger| ledger.memory.device.is_card())
+    }
+
     pub fn cpu(&self) -> &Ledger {
         &self.ledgers[0]
     }
@@ -117,7 +121,7 @@ impl Accounts {
         }
         let when = When { step, phase, order: self.allocations };
         let ledger = self.ledger(block.device);
-        ledger.allocate(block.address, block.size, stack, module, block.kind == BlockKind::Mapping, when);
+        ledger.allocate(block.address, block.size, stack, module, block.kind, when);
         ledger
     }
 
@@ -127,7 +131,7 @@ impl Accounts {
         let device = Device::Cuda(segment.card);
         self.segments.inherit(segment.address, segment.size, device);
         for &(address, size) in &segment.blocks {
-            self.ledger(device).allocate(address, size, StackId(0), 0, false, When::default());
+            self.ledger(device).allocate(address, size, StackId(0), 0, BlockKind::Tensor, When::default());
             self.segments.allocate(address, size, device, StackId(0));
         }
         let ledger = self.ledger(device);

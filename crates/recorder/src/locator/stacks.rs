@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use whyoom_evidence::{Frame, StackId, Stacks};
 use whyoom_knowledge::Activity;
+use whyoom_knowledge::objects::libraries::Workspace;
 
 /// Runaway recursion or generated code can make new stacks for ever. Past this many, new ones end at
 /// their deepest known caller.
@@ -13,7 +14,7 @@ pub struct StackTable {
     pub stacks: Stacks,
     frames: FxHashMap<Frame, u32>,
     nodes: FxHashMap<(StackId, u32), StackId>,
-    workspaces: FxHashMap<StackId, StackId>,
+    workspaces: FxHashMap<(StackId, Workspace), StackId>,
 }
 
 impl StackTable {
@@ -36,13 +37,14 @@ impl StackTable {
     }
 
     /// The stack of the workspaces that are taken under `caller`.
-    pub fn workspace_of(&mut self, caller: StackId) -> StackId {
-        if let Some(&known) = self.workspaces.get(&caller) {
+    pub fn workspace_of(&mut self, caller: StackId, of: Workspace) -> StackId {
+        if let Some(&known) = self.workspaces.get(&(caller, of)) {
             return known;
         }
-        let frame = Frame { file: Frame::WORKSPACE.into(), function: "workspace".into(), ..Frame::default() };
+        let frame =
+            Frame { file: Frame::WORKSPACE.into(), function: of.library().into(), ..Frame::default() };
         let stack = self.extend(caller, &frame);
-        *self.workspaces.entry(caller).or_insert(stack)
+        *self.workspaces.entry((caller, of)).or_insert(stack)
     }
 
     /// `frames` come outermost first. A forked worker still has its parent's, which are left out.

@@ -10,6 +10,7 @@ use whyoom_cpython::StackReader;
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Device, OutOfMemory, StackId};
 use whyoom_knowledge::Activity;
+use whyoom_knowledge::objects::libraries::Workspace;
 use whyoom_steps::{PlaceId, Probe};
 
 use super::Recorder;
@@ -28,6 +29,10 @@ pub enum Event {
         by_backward: bool,
     },
     Driver(DriverCall),
+    /// A block that has just been allocated is given to cuDNN.
+    DnnWorkspace {
+        address: usize,
+    },
     /// A CUDA graph is run.
     Replay,
     /// The total of a card's segments.
@@ -168,6 +173,12 @@ impl Recorder {
             }
             Event::Free { device, address, by_backward } => self.release(device, address, |_| by_backward),
             Event::Driver(call) => self.accounts.segments.apply(call),
+            Event::DnnWorkspace { address } => {
+                let stacks = &mut self.locator.tables.stacks;
+                for ledger in self.accounts.cards() {
+                    ledger.make_workspace(address, |stack| stacks.workspace_of(stack, Workspace::Dnn));
+                }
+            }
             Event::Replay => {
                 let location = self.locate_snapshot(snapshot, Device::Cpu, 0);
                 self.pass_by(&location);
@@ -217,7 +228,9 @@ impl Recorder {
         }
         let (step, phase) = (self.locator.steps.tick(), self.locator.steps.current_loop());
         let (stack, module) = match block.kind {
-            BlockKind::Workspace => (self.locator.tables.stacks.workspace_of(location.stack), 0),
+            BlockKind::BlasWorkspace => {
+                (self.locator.tables.stacks.workspace_of(location.stack, Workspace::Blas), 0)
+            }
             _ => (location.stack, location.module),
         };
         let ledger = self.accounts.allocate(block, stack, module, step, phase);
@@ -227,7 +240,7 @@ impl Recorder {
             self.pending.add_census(Some(request).filter(|_| !self.locator.is_worker));
         }
         // Memory can run out before any step ends.
-        if block.size >= MIB && block.kind != BlockKind::Workspace {
+        if block.size >= MIB && block.kind != BlockKind::BlasWorkspace {
             cold_path();
             self.review_checkpoint(self.clock.elapsed());
         }

@@ -89,6 +89,7 @@ fn advice(leak: &Leak, subject: &Subject) -> &'static str {
         Kind::Cycle => "break the cycle, with a weak reference or by clearing one of its links after use",
         Kind::NoHolder(NoHolder::Snapshot) => "run the program under `whyoom run` to find the holder",
         Kind::NoHolder(NoHolder::NoCensus) => "look for where the tensors made on this line are stored",
+        Kind::NoHolder(NoHolder::Workspaces) => "make each thread and stream once, and use it again",
         Kind::NoHolder(NoHolder::NativeCode) => "run `whyoom isolate` on the program to narrow it down",
     }
 }
@@ -142,6 +143,9 @@ fn no_holder(why: NoHolder) -> &'static str {
     match why {
         NoHolder::Snapshot => "A snapshot does not say who holds memory.",
         NoHolder::NoCensus => "No census was taken while they were there, so the holder is not known.",
+        NoHolder::Workspaces => {
+            "PyTorch keeps a workspace for cuBLAS for every pair of a thread and a stream that it has used."
+        }
         NoHolder::NativeCode => "No Python object leads to these tensors, so native code keeps them.",
     }
 }

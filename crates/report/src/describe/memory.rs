@@ -78,7 +78,7 @@ pub fn role(role: Role) -> &'static str {
         Role::BackwardTemporaries => "backward temporaries",
         Role::Inputs => "inputs",
         Role::Other => "other",
-        Role::Workspaces => "cuBLAS workspaces",
+        Role::Workspaces => "workspaces",
         Role::StartUp => "more at start-up",
         Role::Unattributed => "more at another moment",
     }

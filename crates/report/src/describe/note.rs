@@ -91,6 +91,15 @@ fn note(note: &Note, names: &Names) -> model::Note {
             );
             about(subject, NoteKind::Other, message)
         }
+        Note::Workspace(subject) => {
+            let message = format!(
+                "{} of the peak of {} is a workspace that cuDNN asked for. PyTorch does with less where that does not fit, \
+                 and CUDNN_CONV_WSCAP_DBG=256 caps it at 256 MiB",
+                size(subject.bytes),
+                subject.memory
+            );
+            about(subject, NoteKind::Other, message)
+        }
         Note::HighStep { subject, step, usual_peak } => {
             let message = format!(
                 "the peak of {} is from step {step}, which needs {} more than the usual step's {}",

@@ -169,7 +169,7 @@ pub struct MemoryReport {
     pub final_reserved: Option<Bytes>,
     /// What the highest moment since start-up was made of: `parameters`, `gradients`,
     /// `optimizer state`, `optimizer temporaries`, `gradient buckets`, `gathered parameters`, `activations`,
-    /// `logits`, `KV cache`, `backward temporaries`, `inputs`, `other` and `cuBLAS workspaces`. If `peak` is higher,
+    /// `logits`, `KV cache`, `backward temporaries`, `inputs`, `other` and `workspaces` (of cuBLAS and cuDNN). If `peak` is higher,
     /// the rest is a last part, `more at start-up` or `more at another moment`.
     pub peak_parts: Vec<Part>,
     /// The same moment's activations, by module.

@@ -55,6 +55,7 @@ pub(super) fn of_tensors(cx: &Context, memory: &Memory, candidate: &Candidate) -
     } else {
         let why = match cx.censuses.iter().all(|census| census.step < site.first_step) {
             _ if cx.is_snapshot() => NoHolder::Snapshot,
+            _ if cx.process.stacks.is_workspace(site.stack) => NoHolder::Workspaces,
             true => NoHolder::NoCensus,
             false => NoHolder::NativeCode,
         };

@@ -90,6 +90,8 @@ pub enum NoHolder {
     NoCensus,
     /// A census found no Python object that leads to them.
     NativeCode,
+    /// They are cuBLAS's.
+    Workspaces,
 }
 
 /// Other growth with the same root cause.
@@ -108,6 +110,7 @@ impl Leak {
             Kind::Graph => Cause::Graph,
             Kind::View => Cause::View,
             Kind::Cycle => Cause::Cycle,
+            Kind::NoHolder(NoHolder::Workspaces) => Cause::Native,
             Kind::NoHolder(_) => Cause::Unexplained,
         }
     }

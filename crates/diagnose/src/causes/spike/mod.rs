@@ -156,6 +156,7 @@ fn builds_a_model(cx: &Context, memory: &Memory, tall: &TallStep) -> bool {
 pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     let later_peak = memory.summit.as_ref().map_or(0, |summit| summit.bytes);
     if cx.process.steps > 0
+        && later_peak > 0
         && memory.startup_peak >= later_peak.saturating_add(SPIKE)
         && cx.process.memories.last() == Some(memory)
         // A graph's replays use again what its capture did.
@@ -215,10 +216,9 @@ fn evaluation_with_history(cx: &Context, memory: &Memory) -> Option<Finding> {
     let mut peaks: Vec<Bytes> = training.map(|span| span.peak).collect();
     peaks.sort_unstable();
     let usual_peak = *peaks.get(peaks.len() / 2)?;
-    let own = |bytes: Bytes| bytes.saturating_sub(cx.workspaces(memory, summit.step));
-    if summit.bytes < usual_peak.saturating_add(SPIKE)
-        || share(own(summit.bytes), own(usual_peak)) < SPIKE_RATIO_OVER_BASE
-    {
+    let (own, usual) =
+        (cx.without_workspaces(summit), usual_peak.saturating_sub(cx.workspaces(memory, summit.step)));
+    if own < usual.saturating_add(SPIKE) || share(own, usual) < SPIKE_RATIO_OVER_BASE {
         return None;
     }
     let census = cx.census(Occasion::Peak);
@@ -255,7 +255,7 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
 
     let spike = Spike {
         when: Context::when(tallest.step, tallest.epoch, census),
-        peak: tallest.peak,
+        peak: tallest.peak.saturating_add(tallest.workspaces),
         usual_peak,
         recurrence: recurrence(spikes, cx.process.steps),
         origin: Origin::LargeInput,

@@ -9,7 +9,7 @@ use deletable::deletable;
 use stages::{finished_stage, training_state};
 use whyoom_blame::{Fault, Symptom};
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Census, Held, Memory, Moment, Phase, PhaseKind, Root, Step};
+use whyoom_evidence::{Bytes, Census, Held, Memory, Phase, PhaseKind, Root, Step};
 use whyoom_knowledge::Activity;
 
 use super::spike;
@@ -90,11 +90,6 @@ fn checkpoint(cx: &Context, memory: &Memory) -> Option<Finding> {
     is_large(&finding, memory).then_some(finding)
 }
 
-fn without_workspaces(cx: &Context, moment: &Moment) -> Bytes {
-    let parts = moment.shares.iter().filter(|part| cx.process.stacks.is_workspace(part.stack));
-    moment.bytes.saturating_sub(total(parts.map(|part| part.bytes)))
-}
-
 fn is_off_the_card(cx: &Context, memory: &Memory) -> bool {
     !memory.device.is_card() && cx.process.memories.len() > 1
 }
@@ -111,7 +106,7 @@ fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
         let stays = site.is_some_and(|site| site.live.at(cx.process.steps.saturating_sub(1)) >= block.bytes);
         if stays { block.bytes.saturating_sub(block.shared) } else { 0 }
     };
-    let peak = without_workspaces(cx, memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?);
+    let peak = cx.without_workspaces(memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?);
     let found = deletable(cx, memory, &Stale::Intermediate, None, from_set_up);
     // A model's layers are found one by one.
     let parts = found.iter().filter(|part| part.blamed_at() == found[0].blamed_at());
@@ -181,7 +176,7 @@ fn root(holder: Option<&Holder>) -> Option<&Root> {
 fn last_result(cx: &Context, memory: &Memory) -> Option<Finding> {
     let oom = cx.process.oom.as_ref().filter(|oom| oom.device == memory.device);
     let moment = oom.map(|oom| &oom.moment).or(memory.summit.as_ref())?;
-    let own_peak = without_workspaces(cx, moment);
+    let own_peak = cx.without_workspaces(moment);
     let outlived = |stack| {
         let site = cx.site(memory.device, stack).filter(|site| site.last_step > 0)?;
         let part = moment.shares.iter().find(|part| part.stack == stack)?;
