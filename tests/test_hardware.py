@@ -132,6 +132,28 @@ def test_snapshots_know_pinned_memory_and_the_pools_of_graphs(shop):
 
 
 @pytest.mark.card
+@pytest.mark.versions
+def test_gpu_workspaces_are_neither_tensors_nor_a_part_of_their_lines_growth(shop):
+    """cuBLAS keeps 32 MiB on Hopper, which is more than half of this leak."""
+    program = """
+        import torch
+
+        model, kept = torch.nn.Linear(8, 512).cuda().requires_grad_(False), []
+        for step in range(100):
+            kept.append(model(torch.ones(256, 8, device="cuda")))
+        torch.conv2d(torch.ones(8, 64, 128, 128, device="cuda"), torch.ones(64, 64, 3, 3, device="cuda"))
+    """
+    card = CARD and ["--simulate-gpu", "H100"]
+    done = shop.diagnose(program, *card, env={"TORCH_CUBLAS_WORKSPACE_CACHE": "1"})
+    [finding] = done.report["findings"]
+    assert (finding["holder"], finding["bytes_per_step"]) == ("kept[*]", MIB // 2), done.stderr
+    figures = memory(done.report, "cuda:0")
+    parts = {part["name"]: part["bytes"] for part in figures["peak_parts"]}
+    # What is kept, and the convolution's input and output.
+    assert figures["peak"] - parts["workspaces"] == pytest.approx((50 + 32 + 31) * MIB, rel=0.02), done.stderr
+
+
+@pytest.mark.card
 @pytest.mark.slow
 def test_a_guarded_rerun_starts_nccl_on_loopback(shop):
     program = """

@@ -1,13 +1,15 @@
 //! Which cause made an allocation fail: one that was already found, or else `crowded-out`, a `spike`,
 //! `fragmentation` or `too-big`.
 
-use whyoom_evidence::{Occasion, PhaseKind};
+use whyoom_evidence::{Bytes, Occasion, PhaseKind};
 
+use crate::causes::crowded_out::{By, CrowdedOut};
 use crate::causes::{crowded_out, fragmentation, spike, too_big};
 use crate::context::{Context, Results};
 use crate::need::Need;
-use crate::thresholds::share;
-use crate::{Cause, Finding, RanOut};
+use crate::thresholds::{scale, share};
+use crate::trend::Shape;
+use crate::{Cause, Finding, MemoryId, Problem, RanOut};
 
 /// Something already found is the reason if it holds this part of what was allocated.
 const REASON_SHARE: f64 = 0.15;
@@ -47,21 +49,41 @@ pub fn find(cx: &Context, results: &mut Results) {
     }
     let finding = crowded_out::at_failure(cx, memory, oom, &when)
         .or_else(|| spike::at_failure(cx, memory, oom, &when).filter(|_| !only_set_up))
-        .or(fragmented)
-        .unwrap_or_else(|| too_big::at_failure(cx, memory, oom, &when));
+        .or(fragmented);
+    // Beside a model that nearly fills the card, a small leak is enough: the steps before this one fitted.
+    let lacking = oom.requested.saturating_sub(oom.free.unwrap_or(0));
+    if finding.is_none()
+        && let Some(leak) = leak_of(results, oom.device.into(), lacking)
+    {
+        (leak.ran_out, leak.certain) = (ran_out, true);
+        return;
+    }
+    let finding = finding.unwrap_or_else(|| too_big::at_failure(cx, memory, oom, &when));
     results.findings.push(Finding { ran_out, certain: true, ..finding });
+}
+
+/// The largest finding that was still growing in this memory, if it had taken this much.
+fn leak_of(results: &mut Results, memory: MemoryId, least: Bytes) -> Option<&mut Finding> {
+    let is_leak = |it: &&mut Finding| {
+        it.memory == memory && it.growth.is_some_and(|trend| trend.shape == Shape::Growing)
+    };
+    results.findings.iter_mut().filter(is_leak).max_by_key(|it| it.bytes).filter(|it| it.bytes >= Some(least))
 }
 
 /// A leak that has filled the card is the reason, whoever was refused first.
 fn outside_allocator(cx: &Context, results: &mut Results) {
     let Some(finding) = crowded_out::outside_allocator(cx).filter(|_| !cx.process.worker) else { return };
     let ran_out = Some(RanOut { when: Context::when(cx.process.steps, 0, None), caught: None });
-    let in_memory = results.findings.iter_mut().filter(|other| other.memory == finding.memory);
-    match in_memory.max_by_key(|other| other.bytes) {
-        Some(reason) if share(reason.bytes.unwrap_or(0), finding.bytes.unwrap_or(0)) >= REASON_SHARE => {
-            (reason.ran_out, reason.certain) = (ran_out, true);
+    // It must be more than the idle cache, or a fair part of what others have.
+    let least = match finding.problem {
+        Problem::CrowdedOut(CrowdedOut { by: By::Allocator { reserved, tensors, .. }, .. }) => {
+            reserved.saturating_sub(tensors)
         }
-        _ => results.findings.push(Finding { ran_out, certain: true, ..finding }),
+        _ => scale(finding.bytes.unwrap_or(0), REASON_SHARE),
+    };
+    match leak_of(results, finding.memory, least) {
+        Some(leak) => (leak.ran_out, leak.certain) = (ran_out, true),
+        None => results.findings.push(Finding { ran_out, certain: true, ..finding }),
     }
 }
 

@@ -8,6 +8,7 @@ mod codec;
 mod expect;
 mod formats;
 mod patch;
+mod real_card;
 mod recording;
 
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use libtest_mimic::{Arguments, Trial};
 
 fn main() -> ExitCode {
     whyoom_source::set_codec(&codec::Utf8OrGbk);
-    let trials = cases::trials().into_iter().chain(formats::trials()).collect();
+    let trials = cases::trials().into_iter().chain(formats::trials()).chain(real_card::trials()).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 

@@ -37,7 +37,7 @@ pub enum By {
         used: Bytes,
         capacity: Bytes,
     },
-    /// PyTorch itself, which gives back its cache only for its own sake. `tensors` is their peak.
+    /// PyTorch itself, which gives back its cache only for its own sake. `tensors` is their peak in the steps.
     Allocator {
         reserved: Bytes,
         tensors: Bytes,
@@ -84,7 +84,13 @@ pub(crate) fn outside_allocator(cx: &Context) -> Option<Finding> {
     let of_own = |memory: &&Memory| {
         let reserved = memory.last_reserved.max(memory.peak_reserved.filter(|_| cx.process.steps <= 1))?;
         let outside = memory.outside.last().map(|sample| sample.1).max(card::neighbours(cx, memory))?;
-        Some((memory.device, reserved, memory.peak?, outside, memory.capacity?))
+        Some((
+            memory.device,
+            reserved,
+            memory.summit.as_ref().map_or(memory.last, |summit| summit.bytes),
+            outside,
+            memory.capacity?,
+        ))
     };
     // With no context, it is not known which card the program wanted, unless all are as full.
     let emptiest = cx.run.job.cards.iter().max_by_key(|card| card.total.saturating_sub(card.used));

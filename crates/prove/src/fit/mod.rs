@@ -8,7 +8,8 @@ mod tests;
 use std::ops::RangeInclusive;
 
 pub use model::*;
-use whyoom_diagnose::{Finding, Note};
+use whyoom_diagnose::causes::crowded_out::{By, CrowdedOut};
+use whyoom_diagnose::{Finding, Note, Problem};
 use whyoom_evidence::{Bytes, Memory, Phase, PhaseKind, Process, Run, Step};
 use whyoom_knowledge::frameworks::errors::Sign;
 
@@ -85,9 +86,15 @@ fn attempt(value: u64, trial: &Trial, is_lowest: bool, others_took_steps: bool) 
 }
 
 /// What PyTorch may use of the card. On a real one, only running out shows what the context and other
-/// processes leave.
+/// processes leave, and on any, what a limit does.
 pub(crate) fn capacity(trial: &Trial) -> Option<Bytes> {
     let at_failure = trial.diagnosis.oom.as_ref().filter(|oom| oom.memory.is_card());
+    let is_limited = |finding: &Finding| {
+        matches!(finding.problem, Problem::CrowdedOut(CrowdedOut { by: By::Limit { .. }, .. }))
+    };
+    if let Some(oom) = at_failure.filter(|_| trial.diagnosis.findings.iter().any(is_limited)) {
+        return Some(oom.reserved?.saturating_add(oom.requested?));
+    }
     let left = at_failure.and_then(|oom| Some(oom.reserved?.saturating_add(oom.free?)));
     let simulated = trial.run.job.simulation.as_ref().map(|simulation| simulation.capacity);
     simulated.or(left).or_else(|| cards(trial).filter_map(|card| card.capacity).min())

@@ -21,6 +21,7 @@ pub fn words(leak: &Leak, subject: &Subject) -> Words {
         details: details(leak, subject),
         label: subject.label_or(match basis {
             Some(Basis::Observed) => "stored here",
+            _ if leak.kind == Kind::NoHolder(NoHolder::Workspaces) => "each new pair takes one here",
             _ => "allocated here; the line that stores it was not found",
         }),
         basis: match basis {

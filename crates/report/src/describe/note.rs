@@ -93,8 +93,8 @@ fn note(note: &Note, names: &Names) -> model::Note {
         }
         Note::Workspace(subject) => {
             let message = format!(
-                "{} of the peak of {} is a workspace that cuDNN asked for. PyTorch does with less where that does not fit, \
-                 and CUDNN_CONV_WSCAP_DBG=256 caps it at 256 MiB",
+                "{} of the peak of {} is a workspace that cuDNN asked for. The program does not need it: where \
+                 it does not fit, PyTorch takes another engine",
                 size(subject.bytes),
                 subject.memory
             );
