@@ -45,7 +45,11 @@ pub fn neighbours(cx: &Context, memory: &Memory) -> Option<Bytes> {
 pub fn own_outside(cx: &Context, memory: &Memory) -> Vec<(Step, Bytes)> {
     let history = sample_of(cx, memory).into_iter().flat_map(|card| &card.history);
     let (host, delay) = (&cx.process.host, cx.process.started - cx.run.job.started);
-    let reserved = |step| memory.timeline.iter().find(|span| span.step >= step).map(|span| span.reserved);
+    // Less than the step's peak is reserved if the cache is emptied in each step, or there is none.
+    let reserved = |step| {
+        let span = memory.timeline.iter().find(|span| span.step >= step)?;
+        (span.reserved >= span.peak).then_some(span.reserved)
+    };
     let at_step = |&(seconds, _, bytes): &(f64, u32, Bytes)| {
         let next = host.partition_point(|sample| delay + sample.seconds < seconds);
         let (before, after) = (host.get(next.checked_sub(1)?)?, host.get(next)?);

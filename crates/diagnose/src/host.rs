@@ -66,6 +66,14 @@ fn baseline<'a>(cx: &Context<'a>) -> Option<(&'a Census, Step)> {
     own.or_else(|| Some((cx.parent().filter(|_| cx.process.forked)?.censuses.first()?, 0)))
 }
 
+/// The first census after a rise that the trend leaves out, and that is over half the size of the trend. CUDA loads its
+/// kernels so, and the objects' growth would seem small beside it.
+fn after_jump<'a>(cx: &Context<'a>, trend: &Trend, measure: Measure) -> Option<&'a Census> {
+    let samples = Vec::from_iter(beyond_tensors(cx, measure).filter(|sample| sample.0 >= WARM_UP));
+    let jump = samples.windows(2).rfind(|pair| pair[1].1.saturating_sub(pair[0].1) > trend.bytes / 2)?;
+    cx.censuses.iter().copied().find(|census| census.step > jump[1].0)
+}
+
 /// How much more each holder has in `later` than in `earlier`, largest first.
 fn grown<'a>(cx: &Context, earlier: &Census, later: &'a Census) -> Vec<(Holdings<'a>, Bytes)> {
     // A worker did not see its parent's tensors being made, and counts them as buffers.
@@ -253,7 +261,10 @@ fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Find
     let at = |step| {
         beyond_tensors(cx, measure).min_by_key(|sample| sample.0.abs_diff(step)).map_or(0, |sample| sample.1)
     };
-    let ((earlier, since), later) = (baseline(cx)?, cx.censuses.last()?);
+    let later = cx.censuses.last()?;
+    let sees_growth = |census: &&Census| at(later.step).saturating_sub(at(census.step)) >= SLOW_HOST_GROWTH;
+    let (earlier, since) =
+        after_jump(cx, trend, measure).filter(sees_growth).map(|it| (it, it.step)).or(baseline(cx))?;
     let holders = grown(cx, earlier, later);
     let collects = |holder: &Holdings| {
         holder.main().is_some_and(|main| {
@@ -266,9 +277,8 @@ fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Find
     let is_source_text = |holder: &Holdings| holder.main().is_some_and(usage::is_source_cache);
     let holders: Vec<_> =
         holders.into_iter().filter(|(holder, _)| collects(holder) && !is_source_text(holder)).collect();
-    // The trend leaves out jumps, such as the kernels that CUDA loads for a new shape.
-    let measured = at(later.step).saturating_sub(at(since)).min(trend.bytes);
-    let objects = total(holders.iter().map(|entry| entry.1));
+    let (objects, measured) =
+        (total(holders.iter().map(|entry| entry.1)), at(later.step).saturating_sub(at(since)));
     if share(objects, measured) >= EXPLAINED && later.step > since {
         let mut found: Vec<(Finding, Trend)> = Vec::new();
         let major: Vec<_> = holders.iter().filter(|entry| share(entry.1, objects) >= MINOR).collect();

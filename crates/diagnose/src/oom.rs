@@ -1,7 +1,7 @@
 //! Which cause made an allocation fail: one that was already found, or else `crowded-out`, a `spike`,
 //! `fragmentation` or `too-big`.
 
-use whyoom_evidence::{Bytes, Occasion, PhaseKind};
+use whyoom_evidence::{Bytes, Gap, Occasion, PhaseKind};
 
 use crate::causes::crowded_out::{By, CrowdedOut};
 use crate::causes::{crowded_out, fragmentation, spike, too_big};
@@ -9,7 +9,7 @@ use crate::context::{Context, Results};
 use crate::need::Need;
 use crate::thresholds::{scale, share};
 use crate::trend::Shape;
-use crate::{Cause, Finding, MemoryId, Problem, RanOut};
+use crate::{Cause, Finding, MemoryId, Note, Problem, RanOut};
 
 /// Something already found is the reason if it holds this part of what was allocated.
 const REASON_SHARE: f64 = 0.15;
@@ -72,7 +72,10 @@ fn leak_of(results: &mut Results, memory: MemoryId, least: Bytes) -> Option<&mut
 
 /// A leak that has filled the card is the reason, whoever was refused first.
 fn outside_allocator(cx: &Context, results: &mut Results) {
-    let Some(finding) = crowded_out::outside_allocator(cx).filter(|_| !cx.process.worker) else { return };
+    let Some(error) = crowded_out::refusal(cx) else { return };
+    let Some(finding) = crowded_out::at_refusal(cx, error) else {
+        return results.notes.push(Note::Gap(Gap::CardRefused));
+    };
     let ran_out = Some(RanOut { when: Context::when(cx.process.steps, 0, None), caught: None });
     // It must be more than the idle cache, or a fair part of what others have.
     let least = match finding.problem {

@@ -107,6 +107,7 @@ fn renumber(memory: &mut Memory, scale: &Scale, phase_of: &dyn Fn(u32) -> u32, c
     }
     let whole = |earlier: TallStep, later: TallStep| TallStep {
         peak: earlier.peak.max(later.peak),
+        workspaces: if earlier.peak >= later.peak { earlier } else { later }.workspaces,
         after: later.after,
         ..earlier
     };

@@ -28,6 +28,8 @@ pub enum Gap {
         device: Device,
         bytes: Bytes,
     },
+    /// CUDA or one of its libraries got no memory, and no card was seen to be full.
+    CardRefused,
     /// The kernel does not say what is resident,
     HostNotSeen,
     /// or gives only the sum of anonymous memory and mapped files.

@@ -1,7 +1,7 @@
 //! `crowded-out`: the program would have fitted the card, but a limit or another process took the room.
 
 use whyoom_evidence::units::{GIB, MIB};
-use whyoom_evidence::{Bytes, Device, Memory, OutOfMemory};
+use whyoom_evidence::{Bytes, CardSample, Device, Exception, Memory, OutOfMemory, Process};
 use whyoom_knowledge::frameworks::errors::Sign;
 use whyoom_knowledge::frameworks::usage::calls;
 
@@ -76,40 +76,111 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
     })
 }
 
-/// The finding for a program that ended because CUDA or one of its libraries got no memory on a card that was seen to be
-/// full. The same words are said when pinning fails.
-pub(crate) fn outside_allocator(cx: &Context) -> Option<Finding> {
-    let error = cx.process.exception.as_ref().filter(|error| Sign::CardFull.is_in(error))?;
+/// How a card was last seen.
+struct Use {
+    device: Device,
+    capacity: Bytes,
+    reserved: Bytes,
+    tensors: Bytes,
+    outside: Bytes,
+    neighbours: Option<Bytes>,
+}
+
+impl Use {
+    fn of(cx: &Context, memory: &Memory) -> Option<Use> {
+        let neighbours = card::neighbours(cx, memory);
+        Some(Use {
+            device: memory.device,
+            capacity: memory.capacity?,
+            reserved: memory.timeline.last().map(|span| span.reserved).or(memory.peak_reserved)?,
+            tensors: memory.summit.as_ref().map_or(memory.last, |summit| summit.bytes),
+            outside: memory.outside.last().map(|sample| sample.1).max(neighbours)?,
+            neighbours,
+        })
+    }
+
+    /// A program with no context has not shown which card it wanted, so the emptiest has to be full.
+    fn at_start(cx: &Context) -> Option<Use> {
+        let cards = cx.run.job.cards.iter().filter(|card| card.total > 0);
+        let CardSample { total: capacity, used, .. } =
+            *cards.max_by_key(|card| card.total.saturating_sub(card.used))?;
+        Some(Use {
+            device: Device::Cuda(0),
+            capacity,
+            reserved: 0,
+            tensors: 0,
+            outside: used,
+            neighbours: Some(used),
+        })
+    }
+}
+
+/// The exception of a process that ended because CUDA or one of its libraries got no memory. A launcher only
+/// passes on what its ranks raised.
+pub(crate) fn refusal<'a>(cx: &Context<'a>) -> Option<&'a Exception> {
+    let has_card = |process: &Process| process.memories.iter().any(|memory| memory.device.is_card());
+    let is_launcher = !has_card(cx.process) && cx.run.processes.iter().any(has_card);
+    cx.process
+        .exception
+        .as_ref()
+        .filter(|error| Sign::LibraryRefused.is_in(error) && !is_launcher && !cx.process.worker)
+}
+
+/// The finding for that, if a card was seen to be full. The same words are said when pinning fails.
+pub(crate) fn at_refusal(cx: &Context, error: &Exception) -> Option<Finding> {
+    let blame = error.traceback.iter().rfind(|frame| frame.user).map(|frame| cx.blame_frame(frame));
+    let text = blame.as_ref().and_then(|blame| blame.line.text.as_deref()).unwrap_or_default();
+    if [text, &error.message].iter().any(|text| text.contains("pin_memory")) {
+        return None;
+    }
     let cards: Vec<&Memory> = cx.process.memories.iter().filter(|memory| memory.device.is_card()).collect();
-    let of_own = |memory: &&Memory| {
-        let reserved = memory.last_reserved.max(memory.peak_reserved.filter(|_| cx.process.steps <= 1))?;
-        let outside = memory.outside.last().map(|sample| sample.1).max(card::neighbours(cx, memory))?;
-        Some((
-            memory.device,
-            reserved,
-            memory.summit.as_ref().map_or(memory.last, |summit| summit.bytes),
-            outside,
-            memory.capacity?,
-        ))
-    };
-    // With no context, it is not known which card the program wanted, unless all are as full.
-    let emptiest = cx.run.job.cards.iter().max_by_key(|card| card.total.saturating_sub(card.used));
-    let at_start = emptiest
-        .filter(|card| cards.is_empty() && card.total > 0)
-        .map(|card| (Device::Cuda(0), 0, 0, card.used, card.total));
-    let (device, reserved, tensors, used, capacity) = (cards.iter().filter_map(of_own).chain(at_start))
-        .find(|&(_, reserved, _, outside, capacity)| total([reserved, outside, CONTEXT]) >= capacity)?;
-    let (by, bytes) = match share(used.saturating_sub(CONTEXT), capacity) >= OTHERS_SHARE {
-        true => (By::Others { used, capacity }, used),
+    let mut uses = cards
+        .iter()
+        .filter_map(|memory| Use::of(cx, memory))
+        .chain(Use::at_start(cx).filter(|_| cards.is_empty()));
+    let Use { device, capacity, reserved, tensors, outside, neighbours } =
+        uses.find(|it| total([it.reserved, it.outside, CONTEXT]) >= it.capacity)?;
+    let (by, bytes) = match share(outside.saturating_sub(CONTEXT), capacity) >= OTHERS_SHARE {
+        true => (By::Others { used: outside, capacity }, outside),
         false => (By::Allocator { reserved, tensors, capacity }, reserved),
     };
-    let memory = cards.iter().find(|memory| memory.device == device);
-    let neighbours = memory.map_or(Some(used), |memory| card::neighbours(cx, memory));
-    let frame = error.traceback.iter().rfind(|frame| frame.user);
-    let when = When { step: cx.process.steps, pass: 0, counter: None };
-    Some(Finding {
-        bytes: Some(bytes),
-        blame: frame.map(|frame| cx.blame_frame(frame)),
-        ..cx.finding(CrowdedOut { when, requested: None, asked_at: None, by, neighbours }, device)
-    })
+    let when = Context::when(cx.process.steps, 0, None);
+    let crowded = CrowdedOut { when, requested: None, asked_at: None, by, neighbours };
+    Some(Finding { bytes: Some(bytes), blame, ..cx.finding(crowded, device) })
+}
+
+#[cfg(test)]
+mod tests {
+    use whyoom_evidence::Ending;
+
+    use super::*;
+    use crate::Verdict;
+    use crate::fixtures::Recording;
+
+    fn refused(outside: Bytes) -> Recording {
+        let mut recording = Recording::training(100);
+        recording.run.job.ending = Some(Ending::Exit(1));
+        recording.process().exception =
+            Some(Exception { message: "CUDA error: out of memory".into(), ..Exception::default() });
+        let memory = recording.memory();
+        (memory.device, memory.capacity) = (Device::Cuda(0), Some(16 * GIB));
+        (memory.peak_reserved, memory.outside) = (Some(0), vec![(99, outside)]);
+        recording
+    }
+
+    #[test]
+    fn a_refusal_on_a_card_that_seemed_to_have_room_is_neither_explained_nor_healthy() {
+        let verdicts = [15 * GIB, GIB].map(|outside| refused(outside).diagnosis().verdict());
+        assert_eq!(verdicts, [Verdict::Problem, Verdict::Inconclusive]);
+    }
+
+    #[test]
+    fn a_launcher_is_not_crowded_out_by_its_own_ranks() {
+        let mut recording = refused(GIB);
+        recording.run.job.cards =
+            vec![CardSample { total: 16 * GIB, used: 16 * GIB, ..CardSample::default() }];
+        let exception = recording.process().exception.clone();
+        recording.run.processes.push(Process { pid: 9, exception, ..Process::default() });
+        assert_eq!(recording.diagnosis().findings, []);
+    }
 }

@@ -7,7 +7,7 @@ use whyoom_evidence::{Bytes, Gap, Memory, OutsideLine, Step};
 
 use crate::card::{self, Tenants};
 use crate::context::{Context, Results};
-use crate::thresholds::{WARM_UP, share, total};
+use crate::thresholds::{WARM_UP, scale, share, total};
 use crate::trend::{self, Shape, Trend};
 use crate::{Finding, Note, growth};
 
@@ -24,7 +24,7 @@ const BRIEF: f64 = 0.25;
 /// may fall on any line.
 const MOST: f64 = 0.75;
 /// NVML's figures for the process decide if they span this part of its steps.
-const COVERED: f64 = 0.4;
+const COVERED: f64 = 0.5;
 /// What one line takes and another gives back, to within this part, is a temporary.
 const SAME_SIZE: f64 = 0.25;
 
@@ -46,31 +46,46 @@ fn culprit(lines: &[OutsideLine]) -> Option<(&OutsideLine, bool)> {
     Some((line, line.time_share < BRIEF && share(line.bytes, kept).min(share(line.rises, rises)) >= MOST))
 }
 
-fn growing(samples: Vec<(Step, Bytes)>) -> Option<Trend> {
+fn growing(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend> {
     trend::of_samples(samples).filter(|trend| trend.shape == Shape::Growing)
 }
 
-/// How the process's own use grows, or that it does not. `None` if NVML has not told enough to say.
-fn own_growth(cx: &Context, memory: &Memory) -> Option<Option<Trend>> {
+/// What NVML's figures for the process say. Neighbours that end can hide its growth from the card's total.
+enum Whose {
+    Own(Trend),
+    Others,
+    Unknown,
+}
+
+fn whose(cx: &Context, memory: &Memory) -> Whose {
     let mut samples = card::own_outside(cx, memory);
     samples.retain(|sample| sample.0 >= WARM_UP);
-    let (&(first, least), &(last, most)) = samples.first().zip(samples.last())?;
-    if share(last.saturating_sub(first), cx.process.steps) < COVERED {
-        return None;
+    let Some((&(first, least), &(last, most))) = samples.first().zip(samples.last()) else {
+        return Whose::Unknown;
+    };
+    let covered = share(last.saturating_sub(first), cx.process.steps);
+    if covered < COVERED {
+        return Whose::Unknown;
     }
     match growing(samples) {
-        None if most.saturating_sub(least) >= WITH_LINE => None,
-        found => Some(found),
+        Some(own) => Whose::Own(Trend { bytes: scale(own.bytes, 1.0 / covered), ..own }),
+        None if most.saturating_sub(least) < WITH_LINE => Whose::Others,
+        None => Whose::Unknown,
     }
 }
 
 pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
+    let of_card = growing(memory.outside.iter().copied());
     let (culprit, tenants) = (culprit(&memory.outside_lines), card::tenants(cx, memory));
     let is_alone = tenants == Tenants::OnlyThisProcess;
-    let own = if is_alone { None } else { own_growth(cx, memory) };
-    let Some(trend) = own.unwrap_or_else(|| growing(memory.outside.clone())) else { return };
-    let is_own = is_alone || own.is_some();
     let line = culprit.filter(|&(_, is_no_chance)| is_alone || is_no_chance).map(|(line, _)| line);
+    let (trend, is_own) = match whose(cx, memory) {
+        _ if is_alone => (of_card, true),
+        Whose::Own(trend) => (Some(trend), true),
+        Whose::Others if line.is_none() => return,
+        _ => (of_card, false),
+    };
+    let Some(trend) = trend else { return };
     if trend.bytes < if line.is_some() { WITH_LINE } else { WITHOUT_LINE }
         || !is_own && matches!(tenants, Tenants::Several { own } if own < trend.bytes / 2)
     {

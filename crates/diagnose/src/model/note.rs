@@ -135,7 +135,7 @@ impl Hidden {
                 Hidden::Everything
             }
             Gap::NotAttached { .. } => Hidden::Everything,
-            Gap::OtherDevice(_) => Hidden::Everything,
+            Gap::OtherDevice(_) | Gap::CardRefused => Hidden::Everything,
             Gap::TorchNotHooked => Hidden::Memory(MemoryId::Cpu),
             Gap::SharedMemoryNotHooked | Gap::HostNotSeen => Hidden::Memory(MemoryId::Host),
             Gap::CudaNotHooked | Gap::CudaMallocAsync | Gap::Rocm | Gap::CacheSwitchedOff => {

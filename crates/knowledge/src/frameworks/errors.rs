@@ -8,8 +8,10 @@ use crate::ownership;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
     Interrupted,
-    /// CUDA or one of its libraries ran out, which PyTorch's allocator need not have seen.
+    /// PyTorch's allocator, CUDA or one of its libraries ran out.
     CardFull,
+    /// One of the last two did.
+    LibraryRefused,
     /// Shared memory or file descriptors ran out, both of which workers' batches use.
     SharedMemoryFull,
     CudaInForkedWorker,
@@ -25,9 +27,8 @@ impl Sign {
         let says = |wordings: &[&str]| wordings.iter().any(|words| exception.message.contains(words));
         match self {
             Sign::Interrupted => exception.type_name == "KeyboardInterrupt",
-            Sign::CardFull => {
-                says(&["CUDA error: out of memory", "CUDA out of memory", "_STATUS_ALLOC_FAILED"])
-            }
+            Sign::CardFull => says(&["CUDA out of memory"]) || Sign::LibraryRefused.is_in(exception),
+            Sign::LibraryRefused => says(&["CUDA error: out of memory", "_STATUS_ALLOC_FAILED"]),
             Sign::SharedMemoryFull => says(&[
                 "shared memory",
                 "Too many open files",

@@ -94,12 +94,13 @@ pub struct Ledger {
     pub mapped: Bytes,
     /// Live at the end of the last step.
     pub floor: Bytes,
-    /// The furthest that an earlier step rose.
+    /// The furthest that an earlier step rose, with its workspaces: a block is not yet known for one as it comes.
     pub tallest_rise: Bytes,
     /// Everything but the sites, the summit and the usual rises is kept up to date in here.
     pub memory: Memory,
     /// No tall step that is kept rose less than this.
     lowest_tall_rise: Bytes,
+    tallest_own_rise: Bytes,
     reserved: Bytes,
     accounts: Vec<Account>,
     /// For each stack, 1 + the index of its account.
@@ -181,19 +182,25 @@ impl Ledger {
         }
     }
 
-    /// Moves the latest block to the stack that `stack_for` makes of its own, as if it had been allocated there.
-    pub fn make_workspace(&mut self, address: usize, stack_for: impl FnOnce(StackId) -> StackId) {
+    /// Moves the latest block, whose `order` that is, to the stack that `stack_for` gives for its own, as if it had been
+    /// allocated there.
+    pub fn make_workspace(
+        &mut self,
+        address: usize,
+        order: u64,
+        stack_for: impl FnOnce(StackId) -> Option<StackId>,
+    ) {
         let Some(&block) = self.blocks.get(&address).filter(|block| block.born == self.clock) else { return };
         let Account { is_workspace: false, site, largest_before, .. } =
             &mut self.accounts[block.site as usize]
         else {
             return;
         };
-        let (stack, when) =
-            (site.stack, When { step: site.last_step, phase: site.phase, order: site.largest_order });
+        let (stack, when) = (site.stack, When { step: site.last_step, phase: site.phase, order });
+        let Some(new_stack) = stack_for(stack) else { return };
         (site.allocations, site.total) =
             (site.allocations.saturating_sub(1), site.total.saturating_sub(block.size));
-        if site.largest == block.size {
+        if (site.largest, site.largest_order) == (block.size, order) {
             (site.largest, site.largest_step, site.largest_order) = *largest_before;
         }
         let (tensors_peak, summit) = (self.tensors_peak, self.summit);
@@ -202,7 +209,7 @@ impl Ledger {
         self.tensors_peak = tensors_peak;
         // The summit is reached again, with the new shares. Its stack stays the one that asked.
         self.summit.bytes -= Bytes::from(is_summit);
-        self.allocate(address, block.size, stack_for(stack), 0, BlockKind::DnnWorkspace, when);
+        self.allocate(address, block.size, new_stack, 0, BlockKind::DnnWorkspace, when);
         self.summit.stack = summit.stack;
     }
 
@@ -406,7 +413,7 @@ impl Ledger {
         let tall = &mut self.memory.tall_steps;
         if tall.len() < MOST_TALL_STEPS {
             tall.push(ended);
-        } else if rise > self.lowest_tall_rise.max(self.tallest_rise / 2)
+        } else if rise > self.lowest_tall_rise.max(self.tallest_own_rise / 2)
             && let Some(lowest) = (0..tall.len()).rev().min_by_key(|&index| tall[index].rise())
         {
             self.lowest_tall_rise = tall[lowest].rise();
@@ -415,7 +422,8 @@ impl Ledger {
                 tall.push(ended);
             }
         }
-        self.tallest_rise = self.tallest_rise.max(rise);
+        self.tallest_rise = self.tallest_rise.max(TallStep { peak: span.peak, ..ended }.rise());
+        self.tallest_own_rise = self.tallest_own_rise.max(rise);
     }
 
     /// Forgets the steps so far: they were start-up.
@@ -438,7 +446,7 @@ impl Ledger {
         self.rises.clear();
         self.profiler = Profiler::default();
         self.memory.trials.iter_mut().chain(&mut self.trial).for_each(|trial| trial.steps = (0, 0));
-        (self.coarseness, self.tallest_rise, self.lowest_tall_rise) = (0, 0, 0);
+        (self.coarseness, self.tallest_rise, self.tallest_own_rise, self.lowest_tall_rise) = (0, 0, 0, 0);
     }
 
     fn moment(
@@ -508,7 +516,7 @@ mod tests {
             );
         }
         // A trial of several engines hands the same block over again.
-        (0..2).for_each(|_| ledger.make_workspace(2, |stack| StackId(stack.0 + 1)));
+        (0..2).for_each(|_| ledger.make_workspace(2, 0, |stack| Some(StackId(stack.0 + 1))));
         ledger.free(2);
         ledger.free(1);
         ledger.end_step(1, 0, 0);
@@ -526,6 +534,7 @@ mod tests {
             [(10, 10), (900, 900)]
         );
         assert_eq!((tall_steps[0].peak, tall_steps[0].workspaces, timeline[0].peak), (10, 900, 910));
+        assert_eq!(ledger.tallest_rise, 910, "or each step like it would earn a census");
     }
 
     #[test]

@@ -97,8 +97,10 @@ impl Accounts {
         ledger
     }
 
-    pub fn cards(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        self.ledgers.iter_mut().filter(|ledger| ledger.memory.device.is_card())
+    pub fn make_workspace(&mut self, address: usize, mut stack_for: impl FnMut(StackId) -> Option<StackId>) {
+        for ledger in self.ledgers.iter_mut().filter(|ledger| ledger.memory.device.is_card()) {
+            ledger.make_workspace(address, self.allocations, &mut stack_for);
+        }
     }
 
     pub fn cpu(&self) -> &Ledger {

@@ -36,15 +36,15 @@ impl StackTable {
         }
     }
 
-    /// The stack of the workspaces that are taken under `caller`.
-    pub fn workspace_of(&mut self, caller: StackId, of: Workspace) -> StackId {
+    /// The stack of the workspaces that are taken under `caller`, unless the table is full.
+    pub fn workspace_of(&mut self, caller: StackId, of: Workspace) -> Option<StackId> {
         if let Some(&known) = self.workspaces.get(&(caller, of)) {
-            return known;
+            return Some(known);
         }
         let frame =
             Frame { file: Frame::WORKSPACE.into(), function: of.library().into(), ..Frame::default() };
-        let stack = self.extend(caller, &frame);
-        *self.workspaces.entry((caller, of)).or_insert(stack)
+        let stack = Some(self.extend(caller, &frame)).filter(|&stack| stack != caller)?;
+        Some(*self.workspaces.entry((caller, of)).or_insert(stack))
     }
 
     /// `frames` come outermost first. A forked worker still has its parent's, which are left out.

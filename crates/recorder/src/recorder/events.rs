@@ -175,9 +175,7 @@ impl Recorder {
             Event::Driver(call) => self.accounts.segments.apply(call),
             Event::DnnWorkspace { address } => {
                 let stacks = &mut self.locator.tables.stacks;
-                for ledger in self.accounts.cards() {
-                    ledger.make_workspace(address, |stack| stacks.workspace_of(stack, Workspace::Dnn));
-                }
+                self.accounts.make_workspace(address, |stack| stacks.workspace_of(stack, Workspace::Dnn));
             }
             Event::Replay => {
                 let location = self.locate_snapshot(snapshot, Device::Cpu, 0);
@@ -217,7 +215,7 @@ impl Recorder {
     }
 
     #[inline(always)]
-    fn charge(&mut self, block: Allocation, location: &Location) {
+    fn charge(&mut self, mut block: Allocation, location: &Location) {
         if !location.change.is_empty() {
             cold_path();
             self.on_change(location.change);
@@ -227,12 +225,13 @@ impl Recorder {
             self.pending.add_census(Some(self.schedule.usual_request()));
         }
         let (step, phase) = (self.locator.steps.tick(), self.locator.steps.current_loop());
-        let (stack, module) = match block.kind {
-            BlockKind::BlasWorkspace => {
-                (self.locator.tables.stacks.workspace_of(location.stack, Workspace::Blas), 0)
+        let (mut stack, mut module) = (location.stack, location.module);
+        if block.kind == BlockKind::BlasWorkspace {
+            match self.locator.tables.stacks.workspace_of(stack, Workspace::Blas) {
+                Some(own) => (stack, module) = (own, 0),
+                None => block.kind = BlockKind::Tensor,
             }
-            _ => (location.stack, location.module),
-        };
+        }
         let ledger = self.accounts.allocate(block, stack, module, step, phase);
         if let Some(request) =
             self.schedule.on_rise(step, ledger.live.saturating_sub(ledger.floor), ledger.tallest_rise)

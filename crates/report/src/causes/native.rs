@@ -20,13 +20,14 @@ pub fn words(native: &Native, subject: &Subject) -> Words {
         Native::Plans { share } => (
             Some(format!(
                 "The driver and NVIDIA's libraries allocated {}% of the sampled memory that was never freed. They load \
-                 kernels and keep a plan for each new shape, so it goes on while new shapes come.",
+                 kernels and keep a plan for each new shape, which is the usual reason.",
                 (100.0 * share).round()
             )),
             "most is allocated here".into(),
             "pad or bucket inputs to a few shapes; or keep fewer plans, with TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=64 for \
              convolutions, `torch.backends.cuda.enable_cudnn_sdp(False)` for attention, or \
-             `torch.backends.cuda.cufft_plan_cache.max_size = 16` for FFTs",
+             `torch.backends.cuda.cufft_plan_cache.max_size = 16` for FFTs. If shapes do not vary, look \
+             for events, graphs or handles that are made and never freed",
         ),
         Native::Library { name, share } => (
             Some(format!(

@@ -35,6 +35,7 @@ fn kind(gap: &Gap) -> &'static str {
         Gap::OtherDevice(_) => "other-device",
         Gap::CacheSwitchedOff => "cache-switched-off",
         Gap::CardGrows { .. } => "card-grows",
+        Gap::CardRefused => "card-refused",
         Gap::HostNotSeen => "host-not-seen",
         Gap::HostOnlyTotal => "host-only-total",
         Gap::CensusSkipped { .. } => "census-skipped",
@@ -85,6 +86,9 @@ pub fn gap(gap: &Gap, names: &Names) -> String {
             "{device} has steadily lost {} outside this process's PyTorch; `nvidia-smi` shows whether to another process",
             size(*bytes)
         ),
+        Gap::CardRefused => "CUDA or one of its libraries got no memory, and why was not seen: another process may have \
+            just taken the card, or the host had none left to pin"
+            .into(),
         Gap::HostNotSeen => {
             "growth of host memory could not be judged, because /proc does not say what is anonymous".into()
         }

@@ -41,7 +41,8 @@ const TOPPING_SHARE: f64 = 0.02;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spike {
     pub when: When,
-    /// The step's peak or, if it ran out of memory, what it needed by then.
+    /// The step's peak or, if it ran out of memory, what it needed by then. Like the usual one, it is without the
+    /// workspaces that come and go.
     pub peak: Bytes,
     pub usual_peak: Bytes,
     pub recurrence: Recurrence,
@@ -183,7 +184,7 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
 /// Whether the main loop's steps became this tall and stayed so, as when a schedule moves on to larger images.
 fn is_new_level(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> bool {
     let Some(first) = spikes.first() else { return false };
-    let tallest = spikes.iter().map(|tall| tall.peak).max().unwrap_or(0);
+    let tallest = spikes.iter().map(|tall| tall.peak.saturating_add(tall.workspaces)).max().unwrap_or(0);
     let since = || memory.timeline.iter().filter(|span| span.phase == first.phase && span.step >= first.step);
     spikes.iter().all(|tall| cx.main_phase() == Some(tall.phase as usize))
         && since().count() as Step >= FEWEST_STEPS
@@ -213,7 +214,9 @@ fn evaluation_with_history(cx: &Context, memory: &Memory) -> Option<Finding> {
     let span = memory.timeline.iter().find(|span| span.step >= summit.step);
     let span = span.filter(|span| kind(span) == Some(PhaseKind::Evaluation))?;
     let training = memory.timeline.iter().filter(|span| kind(span) == Some(PhaseKind::Training));
-    let mut peaks: Vec<Bytes> = training.map(|span| span.peak).collect();
+    let rise = |span: &Span| memory.usual_rise.get(span.phase as usize).copied().unwrap_or(span.peak);
+    let mut peaks: Vec<Bytes> =
+        training.map(|span| span.peak.min(span.floor.saturating_add(rise(span)))).collect();
     peaks.sort_unstable();
     let usual_peak = *peaks.get(peaks.len() / 2)?;
     let (own, usual) =
@@ -224,7 +227,7 @@ fn evaluation_with_history(cx: &Context, memory: &Memory) -> Option<Finding> {
     let census = cx.census(Occasion::Peak);
     let spike = Spike {
         when: Context::when(summit.step, span.epoch, census),
-        peak: summit.bytes,
+        peak: own.saturating_add(cx.workspaces(memory, summit.step)),
         usual_peak,
         recurrence: Recurrence::EachEvaluation,
         origin: Origin::OtherCode,
@@ -247,7 +250,7 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
         memory.sites.iter().filter(|site| site.largest_step == tallest.step).max_by_key(|site| site.largest)
     };
     let stack = summit
-        .map(|summit| main_part(summit, tallest.rise()))
+        .map(|summit| main_part(cx, summit, tallest.rise()))
         .or_else(|| largest().map(|site| site.stack))
         .unwrap_or_default();
     let census =
@@ -255,7 +258,7 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
 
     let spike = Spike {
         when: Context::when(tallest.step, tallest.epoch, census),
-        peak: tallest.peak.saturating_add(tallest.workspaces),
+        peak: tallest.peak,
         usual_peak,
         recurrence: recurrence(spikes, cx.process.steps),
         origin: Origin::LargeInput,
@@ -266,12 +269,13 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
 }
 
 /// The stack that made most of a rise, if one did; else the one that topped it off, unless that added next to nothing.
-fn main_part(summit: &Moment, rise: Bytes) -> StackId {
+fn main_part(cx: &Context, summit: &Moment, rise: Bytes) -> StackId {
     let made = |part: &&Share| share(part.fresh(), rise);
     let tops_off =
         summit.shares.iter().any(|part| part.stack == summit.stack && made(&part) >= TOPPING_SHARE);
     let least = if tops_off { MAIN_SHARE } else { LARGE_SHARE };
-    summit.shares.iter().find(|part| made(part) >= least).map_or(summit.stack, |part| part.stack)
+    let mut tensors = summit.shares.iter().filter(|part| !cx.process.stacks.is_workspace(part.stack));
+    tensors.find(|part| made(part) >= least).map_or(summit.stack, |part| part.stack)
 }
 
 /// The finding for a step that ran out of memory, if it had asked for much more than the usual one.
@@ -279,7 +283,8 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
     let phase = memory.timeline.last().map_or(0, |span| span.phase);
     let usual = usual_rise(cx, memory, phase).filter(|_| when.step > WARM_UP)?;
     let floor = memory.timeline.iter().rfind(|span| span.step < when.step).map_or(0, |span| span.floor);
-    let needed = oom.moment.bytes.saturating_add(oom.requested);
+    let lasting = cx.workspaces(memory, when.step.saturating_sub(1));
+    let needed = total([cx.without_workspaces(&oom.moment), lasting, oom.requested]);
     let spike = Spike {
         when: when.clone(),
         peak: needed,
