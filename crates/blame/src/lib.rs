@@ -15,6 +15,7 @@ mod entries;
 mod fields;
 mod graph;
 mod holder;
+mod idle_model;
 mod joined;
 mod lengths;
 mod library;

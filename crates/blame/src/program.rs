@@ -109,7 +109,9 @@ impl Program {
             Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
             Fault::Leftover => {
-                (set_up::leftover(&seen, &holder).or_else(|| shared_table::leftover(&seen, &holder))?, None)
+                let found =
+                    set_up::leftover(&seen, &holder).or_else(|| shared_table::leftover(&seen, &holder));
+                (found.or_else(|| crate::idle_model::culprit(&seen, &holder))?, None)
             }
             Fault::LeftoverView => {
                 (lone::view(&seen, &holder).or_else(|| lone::views(&seen, &holder))?, None)

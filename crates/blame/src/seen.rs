@@ -93,6 +93,19 @@ impl<'a> Seen<'a> {
         Some(line.loops().last().unwrap_or(line))
     }
 
+    /// Whether the way to this function, which was running the steps, is through no loop, and has no other call beside it.
+    pub fn enters_once(&self, function: Node<'a>) -> bool {
+        let outwards = || self.stepping.iter().skip_while(|line| line.scope() != function);
+        let is_called_once = |def: Node<'a>| {
+            let names = [Kind::Name, Kind::Attribute]
+                .into_iter()
+                .flat_map(|kind| self.project.named(kind, def.name()));
+            !def.is(Kind::Def) || names.filter(|it| !it.is_written()).count() == 1
+        };
+        outwards().all(|line| is_called_once(line.scope()))
+            && outwards().skip(1).all(|line| line.loops().next().is_none())
+    }
+
     /// The call by which this stack enters its outermost `forward`, if the line has only one that could.
     pub fn call_of_model(&self, stack: &[Node<'a>]) -> Option<Node<'a>> {
         let line = *stack.get(stack.iter().rposition(|line| line.scope().name() == "forward")? + 1)?;

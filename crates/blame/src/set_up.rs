@@ -130,7 +130,7 @@ fn uses_addresses(near: Node<'_>) -> bool {
     !near.project.calls(api::TAKES_ADDRESSES).is_empty()
 }
 
-fn is_part_of_other(value: Node<'_>) -> bool {
+pub(crate) fn is_part_of_other(value: Node<'_>) -> bool {
     let shares = [api::SHARES_STORAGE, api::MAY_SHARE_STORAGE, api::SAME_OBJECT];
     match value.kind() {
         Kind::Call => {

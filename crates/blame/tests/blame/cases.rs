@@ -285,6 +285,48 @@ fn a_variable_that_only_set_up_reads_is_deleted() {
 }
 
 #[test]
+fn a_model_in_an_attribute_that_only_runs_before_the_steps_is_deleted() {
+    let text = "import torch\nclass Distiller:\n    def __init__(self):\n        self.teacher = build()\n    \
+                @torch.no_grad()\n    def label(self, x):\n        return self.teacher(x)\n    def fit(self, data):\n        \
+                targets = self.label(data)\n        for x in loader:\n            step(x)\nDistiller().fit(images)\n";
+    let patched = |text: &str| {
+        let (holder, types) = (
+            path(&files(text), "fit/self .teacher .weight"),
+            ["Distiller", "Net", "Parameter"].map(String::from),
+        );
+        let step_loop = stack(text, &["in loader", "fit(images)"]);
+        let question = Question {
+            fault: Fault::Leftover,
+            holder: &holder,
+            types: &types,
+            counts: &[],
+            sizes: &[],
+            dtype: "float32",
+            rivals: &[],
+            allocations: &[],
+            step_loop: &step_loop,
+            stored_at: &[],
+        };
+        Some(program(text).culprit(&question)?.patch?.changed_lines())
+    };
+    assert_eq!(patched(text).unwrap(), [(true, "        del self.teacher".into())]);
+    for (old, new) in [
+        ("step(x)", "step(self.label(x))"),
+        ("step(x)", "step(x)\n        self.label(data)"),
+        ("step(x)", "step(self)"),
+        ("Distiller().fit(images)", "it = Distiller()\nfor _ in folds:\n    it.fit(images)"),
+        ("Distiller().fit(images)", "it = Distiller()\nit.fit(images)\nit.fit(more)"),
+        ("Distiller().fit(images)", "it = Distiller()\nit.fit(images)\nit.label(more)"),
+        ("Distiller().fit(images)", "it = Distiller()\nit.fit(images)\nsave(it.teacher)"),
+        ("class Distiller:", "class Distiller(torch.nn.Module):"),
+        ("@torch.no_grad()\n    ", ""),
+        ("= build()", "= models.teacher"),
+    ] {
+        assert_eq!(patched(&text.replace(old, new)), None, "{new}");
+    }
+}
+
+#[test]
 fn data_sets_that_are_added_up_are_still_in_use() {
     let text = "first = load()\nboth = first + second\nfor x in loader(both):\n    train(x)";
     assert_eq!(during(text, Fault::Leftover, "first .tensors #0", "in loader"), None);

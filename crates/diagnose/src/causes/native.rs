@@ -1,15 +1,17 @@
 //! Host growth that no object accounts for: a `native` library's, or `unexplained`.
 
+use std::collections::HashSet;
+
 use whyoom_blame::Symptom;
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Device, Holding};
+use whyoom_evidence::{Bytes, Device, Holding, HostSample, Step};
 use whyoom_knowledge::frameworks::settings::NO_KERNEL_CACHE;
 use whyoom_knowledge::frameworks::usage::calls;
 use whyoom_knowledge::objects::libraries::keeps_plans;
 
 use super::heap_fragmentation;
 use crate::context::Context;
-use crate::thresholds::{share, total};
+use crate::thresholds::{WARM_UP, scale, share, total};
 use crate::trend::Trend;
 use crate::{Cause, Finding, Holder, MemoryId, host};
 
@@ -24,6 +26,11 @@ const SAMPLED_ALONE_SHARE: f64 = 0.25;
 const NEW_KERNELS: Bytes = 16 * MIB;
 /// Buffers that were there from the start explain the growth if they are this part of it.
 const BUFFER_SHARE: f64 = 0.9;
+/// New shapes explain it if they come in at most one step in this many, and this part of it comes with them, as seen
+/// from samples at most so many steps apart.
+const RARE_EVERY: usize = 8;
+const SHAPES_SHARE: f64 = 0.9;
+const NEAR_STEPS: Step = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Native {
@@ -58,7 +65,7 @@ pub(crate) fn builds_kernels(cx: &Context) -> bool {
 }
 
 /// `in_use` and `free` are how much malloc's two totals grew, tensors apart. `None` is a heap that is
-/// only settling, or a buffer that is only filling.
+/// only settling, a buffer that is only filling, or a few new shapes.
 pub(crate) fn explain(cx: &Context, trend: &Trend, in_use: Bytes, free: Bytes) -> Option<Finding> {
     let has_no_totals = cx.process.host.iter().all(|sample| sample.malloc_used == 0);
     if cx.censuses.last().is_some_and(|census| census.profiling) {
@@ -67,6 +74,8 @@ pub(crate) fn explain(cx: &Context, trend: &Trend, in_use: Bytes, free: Bytes) -
         Some(kernel_cache(cx))
     } else if share(free, trend.bytes) >= MAIN_SHARE && free > in_use {
         heap_fragmentation::explain(cx, trend, free)
+    } else if comes_with_rare_shapes(cx, trend) {
+        None
     } else if share(in_use, trend.bytes) >= MAIN_SHARE {
         Some(library(cx, trend).unwrap_or_else(|| finding(cx, Native::UnknownLibrary, None)))
     } else if has_no_totals
@@ -76,6 +85,33 @@ pub(crate) fn explain(cx: &Context, trend: &Trend, in_use: Bytes, free: Bytes) -
     } else {
         (!fills_a_buffer(cx, trend)).then(|| cx.finding(Native::Unexplained, MemoryId::Host))
     }
+}
+
+/// Whether the growth came in the few steps that rose on a real card as none had before. CUDA loads kernels and makes
+/// plans for each new shape, and these are too few to go on for long.
+fn comes_with_rare_shapes(cx: &Context, trend: &Trend) -> bool {
+    let cards =
+        cx.process.memories.iter().filter(|it| it.device.is_card() && cx.run.job.simulation.is_none());
+    let Some(card) = cards.max_by_key(|memory| memory.peak) else { return false };
+    let mut seen = HashSet::new();
+    let new = card.timeline.iter().filter(|span| seen.insert(span.peak.saturating_sub(span.floor) / MIB));
+    let steps: Vec<Step> = new.map(|span| span.step).filter(|&step| step > WARM_UP).collect();
+    // Samples that are far apart would take in the growth of other steps too.
+    let is_at_one = |pair: &&[HostSample]| {
+        pair[1].step.saturating_sub(pair[0].step) <= NEAR_STEPS
+            && steps.iter().any(|step| (pair[0].step.saturating_add(1)..=pair[1].step).contains(step))
+    };
+    let rises = cx
+        .process
+        .host
+        .windows(2)
+        .filter(is_at_one)
+        .map(|pair| pair[1].anonymous.saturating_sub(pair[0].anonymous));
+    // A jump counts for little in the trend.
+    let most = scale(trend.bytes, MAIN_SHARE);
+    steps.len() * RARE_EVERY <= card.timeline.len()
+        && cx.process.native.first().is_none_or(|site| keeps_plans(&site.library))
+        && share(total(rises.filter(|&rise| rise <= most)), trend.bytes) >= SHAPES_SHARE
 }
 
 fn finding(cx: &Context, native: Native, holder: Option<Holder>) -> Finding {

@@ -1,6 +1,6 @@
 //! The settings with which libraries can be made to keep less.
 
-use whyoom_evidence::{Backend, HolderPath, Link, Root};
+use whyoom_evidence::{Backend, Frame, HolderPath, Link, Root};
 
 /// An environment variable, and a value for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,16 @@ const BUFFERS: [(&str, Option<&str>, Buffer); 5] = [
 ];
 
 impl Buffer {
+    /// The collection that this stack, innermost frame first, joins or copies.
+    pub fn handled_by<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Option<Buffer> {
+        let is_helper = |frame: &&Frame| frame.file.ends_with("transformers/trainer_pt_utils.py");
+        let mut frames = frames.into_iter().peekable();
+        frames.next_if(is_helper)?;
+        let caller = frames.find(|frame| !is_helper(frame))?;
+        let known = BUFFERS.iter().find(|(_, name, _)| *name == Some(&caller.function));
+        known.map(|(_, _, buffer)| *buffer)
+    }
+
     /// `package` is the one whose container `path` leads to.
     pub fn of(package: &str, path: &HolderPath) -> Option<Buffer> {
         let is_on_path = |name: &str| {

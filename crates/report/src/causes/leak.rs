@@ -58,7 +58,7 @@ fn summary(leak: &Leak, subject: &Subject) -> String {
     }
 }
 
-fn library_setting(buffer: Buffer) -> &'static str {
+pub(super) fn library_setting(buffer: Buffer) -> &'static str {
     match buffer {
         Buffer::TrainerPredictions => {
             "Trainer keeps every batch's logits for `compute_metrics`: reduce them first with \

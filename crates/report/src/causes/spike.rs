@@ -19,6 +19,7 @@ pub fn words(spike: &Spike, subject: &Subject) -> Words {
         details: [recurrence(spike)].into_iter().chain(spike.odd_tensor.as_ref().map(odd_tensor)).collect(),
         label: match spike.origin {
             Origin::OtherCode => "this is not part of the usual step",
+            Origin::Collection(_) => "all that an evaluation has collected is copied here",
             Origin::LargeInput => "an unusually large input enters here",
         }
         .into(),
@@ -76,6 +77,7 @@ fn advice(spike: &Spike, subject: &Subject) -> String {
             subject.advice_or("do this in smaller pieces, or on the CPU")
         }
         (Origin::OtherCode, None) => subject.advice_or("do this in smaller pieces"),
+        (Origin::Collection(buffer), _) => super::leak::library_setting(buffer).into(),
         (Origin::LargeInput, Some(_)) => "cap the size of a batch, and split any that is larger".into(),
         (Origin::LargeInput, None) => {
             "cap the size of a sample by truncating, cropping or dropping it, or batch by total size rather than by count"

@@ -72,7 +72,9 @@ fn is_drawn_one_at_a_time(inner: &Node) -> bool {
 /// A library's loop that only works through what the one around it took from a loader, as
 /// transformers' `Trainer` does with the pieces of an accumulated batch.
 fn is_within_a_frameworks_batch(inner: &Node, outer: &Node) -> bool {
-    !inner.facts.is(User) && !inner.has_loader && !outer.facts.is(User) && outer.has_loader
+    // An evaluation inside it has a loader of its own.
+    let is_outers = if inner.has_loader { inner.batches == 0 && outer.batches > 0 } else { outer.has_loader };
+    !inner.facts.is(User) && !outer.facts.is(User) && is_outers
 }
 
 /// Most turns call another module than the turn before, as over layers or an ensemble.

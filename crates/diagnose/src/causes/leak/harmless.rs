@@ -109,6 +109,18 @@ impl Growth<'_> {
         self.candidate.largest().steps_held
     }
 
+    /// The most of its own steps' allocations that one of the larger stacks grew by.
+    fn steps_grown(&self) -> f64 {
+        let grown =
+            |part: &SiteGrowth| share(part.trend.bytes, part.site.total / part.site.active_steps.max(1));
+        self.major_sites().map(grown).fold(0.0, f64::max)
+    }
+
+    fn major_sites(&self) -> impl Iterator<Item = &SiteGrowth<'_>> {
+        let largest = self.candidate.largest().trend.bytes;
+        self.candidate.sites.iter().filter(move |part| share(part.trend.bytes, largest) >= MINOR_SHARE)
+    }
+
     fn replaces_something(&self) -> bool {
         // A table that one line has filled may have its entries replaced by another.
         let alike = self.candidate.sites.iter().filter(|part| part.trend.shape == self.trend.shape);
@@ -146,6 +158,10 @@ impl Growth<'_> {
                     && self.candidate.holder.main().is_some_and(is_in_traceback) =>
             {
                 COLLECTING_STEPS
+            }
+            // It seems to level off once the collector keeps pace, and the census may have come before that.
+            Cause::Cycle if self.trend.shape == Shape::Levelled && self.steps_grown() >= MORE_THAN_LATEST => {
+                return true;
             }
             Cause::Cycle => MORE_THAN_LATEST,
             _ => return false,
@@ -212,10 +228,8 @@ impl Growth<'_> {
     /// The last loop that filled the holder, if each ran once and none trained. Views keep more than was
     /// meant even then.
     fn one_pass(&self) -> Option<&Phase> {
-        let largest = self.candidate.largest().trend.bytes;
-        let major =
-            self.candidate.sites.iter().filter(|part| share(part.trend.bytes, largest) >= MINOR_SHARE);
-        let loops: Vec<&Phase> = major.map(|part| self.cx.phase(part.site.phase)).collect::<Option<_>>()?;
+        let loops: Vec<&Phase> =
+            self.major_sites().map(|part| self.cx.phase(part.site.phase)).collect::<Option<_>>()?;
         let ran_once = loops.iter().all(|it| it.kind != PhaseKind::Training && it.passes <= 1);
         loops.into_iter().max_by_key(|it| it.last_step).filter(|_| ran_once && self.cause != Cause::View)
     }

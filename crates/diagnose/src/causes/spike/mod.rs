@@ -9,6 +9,7 @@ use whyoom_evidence::{
     TallStep, Variable,
 };
 use whyoom_knowledge::Activity;
+use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::frameworks::usage;
 
 use crate::context::{Context, Results};
@@ -78,6 +79,8 @@ pub enum Origin {
     OtherCode,
     /// The usual code, given something larger.
     LargeInput,
+    /// A library joins or copies its own collection.
+    Collection(Buffer),
 }
 
 /// A tensor of the spike, and its counterpart in a usual step.
@@ -117,10 +120,12 @@ pub(crate) fn spikes(cx: &Context, memory: &Memory) -> Vec<TallStep> {
 /// The steps that rise unexplained, and that stand out by their peak and their rise, each over the usual step's.
 fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -> Vec<TallStep> {
     let lowest = memory.timeline.iter().map(|span| span.floor).min().unwrap_or(0);
+    let pooled = super::fragmentation::pooled_bytes(memory);
     let is_spike = |tall: &&TallStep| {
         let Some(usual) = usual_rise(cx, memory, tall.phase) else { return false };
         let floor = tall.before.max(tall.after);
-        let expected = floor.saturating_add(usual);
+        // A graph's replays use its pool without allocating, so they would seem small beside its capture.
+        let expected = total([floor, usual, pooled]);
         let joins_collection = floor.saturating_sub(lowest) >= tall.rise() / JOINING;
         let own = |bytes: Bytes| bytes.saturating_sub(cx.workspaces(memory, tall.step.saturating_sub(1)));
         // The first step also compiles, tunes and builds state.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use whyoom_blame::{Advice, Answer, Symptom};
 use whyoom_evidence::{Bytes, Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
+use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::{Activity, ownership};
 
 use super::{OddTensor, Origin, Spike};
@@ -95,7 +96,11 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let leaves_at = outside_model.or(branch.filter(|_| spike.odd_tensor.is_none()));
     let enters_at = first_odd.or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
 
-    spike.origin = if leaves_at.is_some() { Origin::OtherCode } else { Origin::LargeInput };
+    spike.origin = match Buffer::handled_by(cx.process.stacks.frames(stack)) {
+        Some(buffer) => Origin::Collection(buffer),
+        None if leaves_at.is_some() => Origin::OtherCode,
+        None => Origin::LargeInput,
+    };
     let usual_batch =
         spike.odd_tensor.as_ref().and_then(OddTensor::batches).map(|(_, usual)| usual.unsigned_abs());
     let census = cx.census(Occasion::Peak).or(cx.census(Occasion::OutOfMemory));

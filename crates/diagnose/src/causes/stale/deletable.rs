@@ -11,11 +11,25 @@ use crate::{Finding, Holder};
 
 /// So many parts of one value are looked up in the source.
 const MOST_PARTS: usize = 64;
+const MOST_ATTRIBUTES: usize = 4;
+
+/// The largest holding under each first link, largest first.
+fn largest_of_each_attribute<'a>(holder: &Holdings<'a>) -> Vec<&'a Holding> {
+    let mut parts = holder.0.clone();
+    parts.sort_by_key(|part| part.1);
+    let mut seen = Vec::new();
+    let is_first = |holding: &&'a Holding| {
+        let is_new = !seen.contains(&holding.path.links.first());
+        seen.extend(is_new.then_some(holding.path.links.first()));
+        is_new
+    };
+    parts.into_iter().rev().map(|part| part.0).filter(is_first).collect()
+}
 
 /// The variables that hold the blocks that `weigh` gives bytes for, largest first, as the source
 /// agrees that they could be deleted. With `during`, that is while the loop of this index runs.
-pub(super) fn deletable(
-    cx: &Context,
+pub(super) fn deletable<'a>(
+    cx: &Context<'a>,
     memory: &Memory,
     stale: &Stale,
     during: Option<u32>,
@@ -55,23 +69,29 @@ pub(super) fn deletable(
         by_variable.resize(by_variable.len().max(index + 1), (variable, Holdings::default()));
         by_variable[index].1.add(holding, weight(holding));
     }
-    let describe = |(mut variable, holder): (HolderPath, Holdings)| {
+    let describe = |(mut variable, holder): (HolderPath, Holdings<'a>)| {
         let mut bytes =
             Some(total(holder.0.iter().map(|entry| entry.1))).filter(|&bytes| bytes >= NOTEWORTHY)?;
-        let main = holder.0.iter().max_by_key(|entry| entry.1)?.0;
-        let block = main.blocks.iter().max_by_key(|block| weigh(block))?;
-        let site = cx.site(block.device, block.stack).filter(|site| site.last_step > 0);
-        let step_loop = cx.step_loop(during.or(site.map(|site| site.phase)));
-        let (allocations, parts) = ([cx.frames(block.stack)], holder.0.iter());
-        let rivals: Vec<_> = parts.take(MOST_PARTS).map(|it| it.0.path.clone()).collect();
-        let question =
-            Question { rivals: &rivals, ..holders::question(main, fault, &allocations, &step_loop) };
-        let answer = cx.program.culprit(&question)?;
+        let rivals: Vec<_> = holder.0.iter().take(MOST_PARTS).map(|it| it.0.path.clone()).collect();
+        let ask = |main: &'a Holding| {
+            let block = main.blocks.iter().max_by_key(|block| weigh(block))?;
+            let site = cx.site(block.device, block.stack).filter(|site| site.last_step > 0);
+            let step_loop = cx.step_loop(during.or(site.map(|site| site.phase)));
+            let allocations = [cx.frames(block.stack)];
+            let question =
+                Question { rivals: &rivals, ..holders::question(main, fault, &allocations, &step_loop) };
+            Some((main, block, cx.program.culprit(&question)?))
+        };
+        // One of an object's models may be idle beside the one that trains.
+        let tries = if fault == Fault::Leftover { MOST_ATTRIBUTES } else { 1 };
+        let (main, block, answer) =
+            largest_of_each_attribute(&holder).into_iter().take(tries).find_map(ask)?;
         // That a later stage does not use a variable, and that the next step does not, are two claims.
         let is_attribute = matches!(answer.advice, Advice::DeleteFinishedAttributes { .. });
         let is_stage = is_attribute || matches!(answer.advice, Advice::DeleteFinishedStage { .. });
         // An early census will do only where the source shows that nothing else can have taken the model since.
-        if is_stage != matches!(stale, Stale::FinishedStage { .. }) || is_early && !is_attribute {
+        let is_idle = is_attribute && fault == Fault::Leftover;
+        if !is_idle && is_stage != matches!(stale, Stale::FinishedStage { .. }) || is_early && !is_attribute {
             return None;
         }
         if let Advice::DeleteFinishedAttributes { names, .. } = &answer.advice {
