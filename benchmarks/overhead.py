@@ -179,12 +179,15 @@ def main() -> None:
         "--peer-rounds", type=int, default=1, help="how many of the rounds include other tools"
     )
     parser.add_argument("--instructions", action="store_true")
+    parser.add_argument("--steps", type=int, help=f"in place of each loop's own; at least {TURNS}")
     parser.add_argument("--card", action="store_true", help="run `gpu` and `transformer` on a real GPU")
     parser.add_argument("--beside", metavar="WHYOOM", help="the full path of another `whyoom` command")
     arguments = parser.parse_args()
     known = list(COUNTED_STEPS if arguments.instructions else STEPS)
     if not set(arguments.loops) <= set(known):
         parser.error(f"choose from: {' '.join(known)}")
+    if arguments.steps:
+        STEPS.update(dict.fromkeys(STEPS, max(arguments.steps, TURNS)))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "loop.py").write_text(PROGRAM)
         for loop in arguments.loops or known:
