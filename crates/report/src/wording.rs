@@ -7,7 +7,7 @@ use crate::model::{
 use whyoom_evidence::units::{count, number, size};
 
 pub const SIMULATED: &str = "no real GPU was used: sizes come from PyTorch's own allocator (allow 1% for an eager \
-    transformer, and 5% for other models), and the \
+    transformer, and 5% or rarely 13% for other models), and the \
     tensors' values were never computed";
 
 /// One labelled entry under a heading.
