@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 SETTING = """
-import itertools, threading, torch, tqdm
+import asyncio, itertools, threading, torch, tqdm
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -57,6 +57,19 @@ PROGRAMS = {
                 train(item)
         """,
         [("training", 36, 3)],
+    ),
+    "a task for each request": (
+        """
+        async def handle(request):
+            return model(request + 1).sum().item()
+
+        async def serve():
+            for _ in range(40):
+                await asyncio.create_task(handle(torch.ones(2, 4)))
+
+        asyncio.run(serve())
+        """,
+        [("evaluation", 40, 1)],
     ),
     "one name for both loops": (
         """

@@ -82,6 +82,8 @@ pub enum LoopTrait {
     BeforeTraining,
     /// Each turn is a trial of a sweep.
     Sweep,
+    /// Each turn goes on with one of asyncio's tasks, and is a step only if that runs a model.
+    OverTasks,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -80,6 +80,16 @@ pub fn is_model(forward: &Frame) -> bool {
     !NOT_MODELS.iter().any(|part| has_part(&forward.file, part))
 }
 
+/// asyncio's own loop, over the tasks that are ready.
+pub fn is_event_loop(frame: &Frame) -> bool {
+    frame.function == "_run_once" && frame.file.ends_with("asyncio/base_events.py")
+}
+
+/// The call through which asyncio's loop gives one task its turn.
+pub fn runs_task(frame: &Frame) -> bool {
+    frame.function == "_run" && frame.file.ends_with("asyncio/events.py")
+}
+
 /// The call that makes text token by token.
 pub fn is_generate(frame: &Frame) -> bool {
     frame.function == "generate"

@@ -21,6 +21,8 @@ pub(crate) struct Level {
     pub expression: [i32; 4],
     pub offset: u32,
     pub generator: bool,
+    /// It is the outermost frame of one of asyncio's tasks.
+    pub is_task: bool,
     /// How many of the place's loops are around the call of this frame, and around its instruction.
     pub around: usize,
     pub within: usize,
@@ -135,6 +137,9 @@ impl Place {
         let Some((before, now)) = parting else { return Move::Onward };
         let loops = if before.code == now.code && now.offset < before.offset {
             self.shared_loops(last).min(now.within).min(before.within)
+        } else if now.is_task && before.code != now.code {
+            // The event loop has gone on to another task.
+            now.around
         } else if now.generator
             && !before.generator
             && self.loops[..now.around].last().is_some_and(|around| around.form == LoopForm::Native)

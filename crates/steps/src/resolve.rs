@@ -54,6 +54,7 @@ pub struct Resolver<'a, S> {
     in_fetch: bool,
     in_constructor: bool,
     in_generate: bool,
+    task_follows: bool,
     /// Whether a caller has more to do afterwards, and whether any caller's file speaks of a model.
     work_follows: bool,
     model_mentioned: bool,
@@ -73,6 +74,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
             in_fetch: false,
             in_constructor: false,
             in_generate: false,
+            task_follows: false,
             work_follows: false,
             model_mentioned: false,
             training_mentioned: false,
@@ -161,6 +163,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
             expression,
             offset,
             generator,
+            is_task: std::mem::replace(&mut self.task_follows, known::runs_task(frame)),
             around,
             within: self.place.loops.len(),
         });
@@ -204,6 +207,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
         let in_thread = self.place.loops.iter().any(|around| around.form == LoopForm::Thread);
         let traits = [
             (LoopTrait::Sweep, known::runs_trials(call.frame) && !in_thread),
+            (LoopTrait::OverTasks, known::is_event_loop(call.frame)),
             (LoopTrait::User, call.frame.user),
             (LoopTrait::InGenerator, call.is_generator),
             (LoopTrait::InConstructor, self.in_constructor),

@@ -136,6 +136,7 @@ impl Tally {
         let turn = &mut turns[depth];
         let is_certain = std::mem::replace(&mut turn.is_certain, true);
         self.habits[turn.id.0].idles |= !is_certain && !turn.is_whole;
+        let is_certain = is_certain && !self.loops[turn.id.0].is(LoopTrait::OverTasks);
         if is_certain && !turn.is_whole && !self.clock.stopped {
             self.loops[turn.id.0].counts.whole += 1;
         }
