@@ -110,7 +110,9 @@ class Checks:
 
     def tests(self):
         command = [sys.executable, "-m", "pytest", "-q", "-m", "card", "tests/test_hardware.py"]
-        command += ["--basetemp", self.keep / "tests"] if self.keep else []
+        if self.keep:
+            # pytest empties the folder that it is given, so that must be a new one.
+            command += ["--basetemp", tempfile.mkdtemp(prefix="tests-", dir=self.keep)]
         done = self.call(command, ROOT, WHYOOM_TEST_REAL_GPU="" if self.card else "1")
         return [(not done.returncode, done.stdout if done.returncode else done.stdout.splitlines()[-1])]
 
