@@ -112,7 +112,7 @@ fn instants(cx: &Context, memory: &Memory, peak: &Moment, profile: &StepProfile)
         let role = breakdown.role_of(cx, memory.device, stack);
         let site = cx.site(memory.device, stack);
         let is_piled = matches!(role, Role::Inputs | Role::Activations)
-            && site.is_some_and(|site| range.lowest / 2 > site.total / site.active_steps.max(1));
+            && site.is_some_and(|site| range.lowest / 2 > site.each_step());
         (stack, (role, breakdown.parameters_of(stack), if is_piled { range.lowest } else { 0 }))
     };
     let splits: HashMap<_, _> = ranges.iter().map(split).collect();

@@ -61,9 +61,7 @@ impl Breakdown {
             let role = breakdown.role_of(cx, memory.device, part.stack);
             // What was kept from earlier steps is no longer this step's input or activation.
             let piled = matches!(role, Role::Inputs | Role::Activations)
-                && cx
-                    .site(memory.device, part.stack)
-                    .is_some_and(|site| part.carried / 2 > site.total / site.active_steps.max(1));
+                && cx.site(memory.device, part.stack).is_some_and(|site| part.carried / 2 > site.each_step());
             let kept = if piled { part.carried.min(part.bytes - in_parameters) } else { 0 };
             for (role, bytes) in [
                 (Role::Parameters, in_parameters),

@@ -197,6 +197,13 @@ pub struct Site {
     pub live: Track,
 }
 
+impl Site {
+    /// What it allocates, on average, in a step in which it does.
+    pub fn each_step(&self) -> Bytes {
+        self.total / self.active_steps.max(1)
+    }
+}
+
 /// What a memory held at one instant.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -7,13 +7,10 @@ use rustc_hash::FxHashMap;
 use whyoom_evidence::{Bytes, Device, Memory, Moment, Share, Site, Span, StackId, Step, TallStep, Trial};
 
 use super::BlockKind;
+use super::history::History;
 use super::profiler::Profiler;
 
-const MOST_SPANS: usize = 512;
-const MOST_TALL_STEPS: usize = 48;
 const MOST_TRIALS: usize = 1024;
-/// Steps' rises that are kept for each phase's median.
-const MOST_RISES: usize = 128;
 /// A program that builds a module in every step must not make this grow for ever.
 const MOST_MODULES: usize = 16_384;
 
@@ -94,13 +91,9 @@ pub struct Ledger {
     pub mapped: Bytes,
     /// Live at the end of the last step.
     pub floor: Bytes,
-    /// The furthest that an earlier step rose, with its workspaces: a block is not yet known for one as it comes.
-    pub tallest_rise: Bytes,
+    pub history: History,
     /// Everything but the sites, the summit and the usual rises is kept up to date in here.
     pub memory: Memory,
-    /// No tall step that is kept rose less than this.
-    lowest_tall_rise: Bytes,
-    tallest_own_rise: Bytes,
     reserved: Bytes,
     accounts: Vec<Account>,
     /// For each stack, 1 + the index of its account.
@@ -117,9 +110,6 @@ pub struct Ledger {
     workspaces: Bytes,
     tensors_peak: Bytes,
     summit: Summit,
-    coarseness: u32,
-    /// For each phase: how many steps it has had, and an even sample of their rises.
-    rises: Vec<(u64, Vec<Bytes>)>,
     profiler: Profiler,
     /// The trial under way. A step's end is seen only at the next step, so a trial begins within one:
     /// `step_peak` starts afresh there, and what it was is kept here.
@@ -355,7 +345,7 @@ impl Ledger {
             self.memory.startup_peak = self.peak;
             self.summit.bytes = 0;
         } else {
-            self.note_step(self.step_so_far(step, phase, epoch));
+            self.history.add(self.step_so_far(step, phase, epoch), self.reserved, &mut self.memory);
         }
         let live = self.accounts.iter().map(|each| (each.site.stack, each.balance.live));
         self.profiler.end_step(step, self.step_peak.saturating_sub(self.floor), live);
@@ -378,54 +368,6 @@ impl Ledger {
         }
     }
 
-    fn note_step(&mut self, ended: TallStep) {
-        let TallStep { step, epoch, phase, peak, workspaces, after, .. } = ended;
-        let span =
-            Span { step, epoch, phase, floor: after, peak: peak + workspaces, reserved: self.reserved };
-        let timeline = &mut self.memory.timeline;
-        let merge = |later: &mut Span, earlier: &mut Span, shift: u32| {
-            let same = later.step >> shift == earlier.step >> shift;
-            if same {
-                *earlier = Span { peak: earlier.peak.max(later.peak), ..*later };
-            }
-            same
-        };
-        if !timeline.last_mut().is_some_and(|last| merge(&mut { span }, last, self.coarseness)) {
-            timeline.push(span);
-        }
-        if timeline.len() > MOST_SPANS {
-            self.coarseness += 1;
-            timeline.dedup_by(|later, earlier| merge(later, earlier, self.coarseness));
-        }
-
-        let rise = ended.rise();
-        self.rises.resize(self.rises.len().max(phase as usize + 1), Default::default());
-        let (seen, sample) = &mut self.rises[phase as usize];
-        *seen += 1;
-        // Reservoir sampling, with a hash for chance: a fixed stride could fall in with the epochs.
-        let slot = (seen.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20) % *seen;
-        if sample.len() < MOST_RISES {
-            sample.push(rise);
-        } else if let Some(slot) = sample.get_mut(slot as usize) {
-            *slot = rise;
-        }
-
-        let tall = &mut self.memory.tall_steps;
-        if tall.len() < MOST_TALL_STEPS {
-            tall.push(ended);
-        } else if rise > self.lowest_tall_rise.max(self.tallest_own_rise / 2)
-            && let Some(lowest) = (0..tall.len()).rev().min_by_key(|&index| tall[index].rise())
-        {
-            self.lowest_tall_rise = tall[lowest].rise();
-            if self.lowest_tall_rise < rise {
-                tall.remove(lowest);
-                tall.push(ended);
-            }
-        }
-        self.tallest_rise = self.tallest_rise.max(TallStep { peak: span.peak, ..ended }.rise());
-        self.tallest_own_rise = self.tallest_own_rise.max(rise);
-    }
-
     /// Forgets the steps so far: they were start-up.
     pub fn restart(&mut self) {
         self.changed = (0..self.accounts.len() as u32).collect();
@@ -443,10 +385,9 @@ impl Ledger {
         }
         self.memory.timeline.clear();
         self.memory.tall_steps.clear();
-        self.rises.clear();
         self.profiler = Profiler::default();
         self.memory.trials.iter_mut().chain(&mut self.trial).for_each(|trial| trial.steps = (0, 0));
-        (self.coarseness, self.tallest_rise, self.tallest_own_rise, self.lowest_tall_rise) = (0, 0, 0, 0);
+        self.history = History::default();
     }
 
     fn moment(
@@ -487,12 +428,7 @@ impl Ledger {
         memory.summit = (summit.bytes > 0).then(at_summit);
         memory.trials.extend(self.trial_so_far(step));
         memory.profile = self.profiler.snapshot();
-        let median = |(_, sample): &(u64, Vec<Bytes>)| {
-            let mut sample = sample.clone();
-            sample.sort_unstable();
-            sample.get(sample.len().saturating_sub(1) / 2).copied().unwrap_or(0)
-        };
-        memory.usual_rise = self.rises.iter().map(median).collect();
+        memory.usual_rise = self.history.usual_rises();
         memory
     }
 }
@@ -500,6 +436,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::accounts::history::MOST_SPANS;
 
     #[test]
     fn a_workspace_leaves_the_stack_that_asked_for_it_and_is_no_rise_of_the_step() {
@@ -534,7 +471,7 @@ mod tests {
             [(10, 10), (900, 900)]
         );
         assert_eq!((tall_steps[0].peak, tall_steps[0].workspaces, timeline[0].peak), (10, 900, 910));
-        assert_eq!(ledger.tallest_rise, 910, "or each step like it would earn a census");
+        assert_eq!(ledger.history.tallest_rise, 910, "or each step like it would earn a census");
     }
 
     #[test]

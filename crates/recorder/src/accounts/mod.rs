@@ -1,5 +1,6 @@
 //! What is allocated on each device, and by which stack.
 
+mod history;
 mod ledger;
 mod outside;
 mod pinned;

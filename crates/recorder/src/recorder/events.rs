@@ -234,7 +234,7 @@ impl Recorder {
         }
         let ledger = self.accounts.allocate(block, stack, module, step, phase);
         if let Some(request) =
-            self.schedule.on_rise(step, ledger.live.saturating_sub(ledger.floor), ledger.tallest_rise)
+            self.schedule.on_rise(step, ledger.live.saturating_sub(ledger.floor), ledger.history.tallest_rise)
         {
             self.pending.add_census(Some(request).filter(|_| !self.locator.is_worker));
         }

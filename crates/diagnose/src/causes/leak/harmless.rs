@@ -111,8 +111,7 @@ impl Growth<'_> {
 
     /// The most of its own steps' allocations that one of the larger stacks grew by.
     fn steps_grown(&self) -> f64 {
-        let grown =
-            |part: &SiteGrowth| share(part.trend.bytes, part.site.total / part.site.active_steps.max(1));
+        let grown = |part: &SiteGrowth| share(part.trend.bytes, part.site.each_step());
         self.major_sites().map(grown).fold(0.0, f64::max)
     }
 

@@ -47,7 +47,7 @@ fn own_trend(cx: &Context, site: &Site) -> Option<Trend> {
     let trend = until(&site.live, end)?;
     // A line that runs only now and then has not stopped if it ran again at the very end, and has freed nothing.
     // What it made after the last step is not in the track.
-    let unseen = if site.last_step >= cx.process.steps { site.total / site.active_steps.max(1) } else { 0 };
+    let unseen = if site.last_step >= cx.process.steps { site.each_step() } else { 0 };
     let goes_on = site.active_steps < FEW_ROUNDS
         && site.last_step >= end
         && site.total.saturating_sub(site.live.last()) <= unseen;

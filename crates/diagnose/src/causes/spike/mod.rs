@@ -153,7 +153,7 @@ fn builds_a_model(cx: &Context, memory: &Memory, tall: &TallStep) -> bool {
         None => {
             let was_active =
                 |site: &&Site| (site.first_step..=site.last_step).contains(&tall.step) && builds(site.stack);
-            total(memory.sites.iter().filter(was_active).map(|site| site.total / site.active_steps.max(1)))
+            total(memory.sites.iter().filter(was_active).map(|site| site.each_step()))
         }
     };
     share(built, tall.rise()) >= BUILDING_SHARE
