@@ -70,6 +70,8 @@ pub enum LoopTrait {
     InConstructor,
     /// It runs during a model's `generate`.
     InGenerate,
+    /// Each turn picks a token from a call's result, for the next turn's call.
+    FeedsTokensBack,
     /// Its first line speaks of epochs.
     NamesEpochs,
     /// Its own body calls `backward` in every turn.

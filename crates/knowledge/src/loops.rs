@@ -95,6 +95,15 @@ pub fn is_generate(frame: &Frame) -> bool {
     frame.function == "generate"
 }
 
+/// Whether a call of this name chooses a token by its scores.
+pub fn picks_token(name: &str) -> bool {
+    matches!(name, "argmax" | "max" | "topk" | "multinomial") || name.starts_with("sample")
+}
+
+/// These give the tokens that they are given, in another form or beside others.
+pub const JOINS_TOKENS: [&str; 10] =
+    ["cat", "concat", "hstack", "stack", "where", "gather", "tensor", "as_tensor", "LongTensor", "int"];
+
 pub fn starts_thread(frame: &Frame) -> bool {
     frame.function == "_bootstrap" && frame.file.ends_with("threading.py")
 }

@@ -7,6 +7,7 @@
 
 mod choice;
 mod counter;
+mod decoding;
 mod outline;
 mod place;
 mod resolve;

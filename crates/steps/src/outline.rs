@@ -7,6 +7,8 @@ use rustc_hash::FxHashMap;
 use whyoom_evidence::{LoopForm, LoopTrait};
 use whyoom_knowledge::loops as known;
 
+use crate::decoding::feeds_tokens_back;
+
 #[derive(Debug, Default)]
 pub struct Outline {
     /// Outer ones first.
@@ -125,6 +127,7 @@ impl Finder<'_> {
         let body_line = body.first().map_or(0, |first| self.line(first.start()));
         let traits = [
             (LoopTrait::NamesEpochs, header.contains(known::EPOCH)),
+            (LoopTrait::FeedsTokensBack, feeds_tokens_back(statement, body)),
             (LoopTrait::CallsBackward, always_calls(body, &|call| called(call) == known::BACKWARD)),
             (
                 LoopTrait::CallsOptimizer,
@@ -195,7 +198,7 @@ impl Visitor<'_> for Finder<'_> {
 }
 
 /// The last name of what a call calls.
-fn called(call: &ExprCall) -> &str {
+pub(crate) fn called(call: &ExprCall) -> &str {
     match &*call.func {
         Expr::Name(name) => name.id.as_str(),
         Expr::Attribute(attribute) => attribute.attr.as_str(),

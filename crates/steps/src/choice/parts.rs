@@ -1,7 +1,7 @@
 //! The loops that run a model, and whose turns are still only parts of a step. Each rule is a function.
 
 use whyoom_evidence::LoopTrait::{
-    CallsBackward, CallsOptimizer, CallsUser, InGenerate, InGenerator, NamesEpochs, User,
+    CallsBackward, CallsOptimizer, CallsUser, FeedsTokensBack, InGenerate, InGenerator, NamesEpochs, User,
 };
 
 use super::tree::{Node, Tree};
@@ -10,6 +10,8 @@ use crate::LoopId;
 /// A critic's updates, an attack's iterations or a sample's crops come in handfuls. A longer loop is
 /// work in its own right.
 const HANDFUL: u64 = 16;
+/// So few replies would be too few steps to judge, and what grows within one is then all that there is to see.
+const FEW_REPLIES: u64 = 7;
 /// No model has more layers than this, and no update accumulates more batches.
 const MOST_PIECES: u64 = 256;
 
@@ -58,9 +60,11 @@ fn go_together(passes: u64, times: u64) -> bool {
     times > 0 && passes.saturating_mul(2) > times && times.saturating_mul(2) >= passes
 }
 
-/// The tokens of one `generate`.
+/// The tokens of one `generate`, or of one reply of many.
 fn is_over_tokens(inner: &Node) -> bool {
-    inner.facts.is(InGenerate) && inner.backward == 0 && !inner.has_loader
+    let is_a_reply =
+        inner.facts.is(FeedsTokensBack) && inner.parent.is_some() && inner.passes() > FEW_REPLIES;
+    (inner.facts.is(InGenerate) || is_a_reply) && inner.backward == 0 && !inner.has_loader
 }
 
 /// A generator that gives one item to each turn of the loop around it.

@@ -102,3 +102,12 @@ fn a_loop_over_two_optimizers_is_part_of_the_step_unless_it_is_an_epoch() {
     assert_eq!(steps(&[each(None, 1, 100), inner()]), [(0, Training, 100)]);
     assert!(steps(&[with(&[User, NamesEpochs], each(None, 1, 100)), inner()]).contains(&(1, Training, 200)));
 }
+
+#[test]
+fn tokens_are_steps_only_while_there_are_few_replies() {
+    let replies = |count| {
+        [each(None, 1, count), with(&[User, FeedsTokensBack], running(each(Some(0), count, count * 50)))]
+    };
+    assert_eq!(steps(&replies(40)), [(0, Evaluation, 40)]);
+    assert_eq!(steps(&replies(2)), [(1, Evaluation, 100)]);
+}
