@@ -189,6 +189,33 @@ def test_a_thread_that_ends_before_it_is_traced_is_not_put_down_to_its_start(sho
     assert_marked_lines_are_observed(shop)
 
 
+def test_native_threads_that_enter_python_during_the_watch_do_no_harm(shop):
+    # The autograd engine's threads do this for each hook. Each time, the thread makes its state without the GIL.
+    shop.write(
+        "train.py",
+        START
+        + """
+    import ctypes, time
+
+    libc, kept = ctypes.CDLL(None), []
+    enter = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(id)
+    for step in range(60):
+        kept.append(make())
+        threads = [ctypes.c_ulong() for _ in range(40)]
+        for thread in threads:
+            ctypes.PyDLL(None).pthread_create(ctypes.byref(thread), None, enter, None)
+            until = time.perf_counter() + 0.0005
+            while time.perf_counter() < until:
+                pass
+        for thread in threads:
+            libc.pthread_join(thread, None)
+    """,
+    )
+    done = shop.whyoom("run", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert "kept" in observed(shop)
+
+
 def test_in_a_step_of_many_lines_and_only_now_and_then(shop):
     program = """
         import copy

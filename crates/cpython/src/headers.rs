@@ -61,6 +61,7 @@ fn of_frames(layout: &Layout) -> Vec<Claim> {
     };
     let mut claims = vec![
         field("PyThreadState", newest, layout.thread_frame.0),
+        field("PyThreadState", "prev", crate::layout::THREAD_NEWER),
         field("PyThreadState", "c_tracefunc", layout.thread_tracer),
         frame(previous, layout.frame_previous),
         frame(if minor < 13 { "f_code" } else { "f_executable" }, layout.frame_code),

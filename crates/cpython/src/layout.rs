@@ -37,6 +37,8 @@ pub const FRAME_OBJECT_FRAME: usize = 24;
 pub const GENERATOR_STATE_BEFORE: usize = 5;
 /// From 3.12 on, owners from this one up mark entries from C, which have no code of their own.
 pub const FIRST_NATIVE_OWNER: u8 = 3;
+/// From a thread state to the one that was made next.
+pub(crate) const THREAD_NEWER: usize = 0;
 
 // NumPy's array and dtype, the same in NumPy 1 and 2.
 pub const ARRAY_DATA: usize = 16;

@@ -3,6 +3,7 @@
 use pyo3_ffi as ffi;
 
 use crate::frame::{Frame, RunningFrame, chain};
+use crate::layout::THREAD_NEWER;
 use crate::{Gil, raw};
 
 /// Names a thread's Python state. A later thread may be given the same one.
@@ -31,11 +32,28 @@ impl Gil {
     pub fn threads(&self) -> impl Iterator<Item = Thread<'_>> {
         // SAFETY: a state is deleted only with the GIL, and new ones are added at the head.
         unsafe {
-            let newest = raw::PyInterpreterState_ThreadHead(ffi::PyInterpreterState_Get());
+            let newest = self.newest_whole_state() as *mut ffi::PyThreadState;
             let some = |state: *mut ffi::PyThreadState| (!state.is_null()).then_some(state);
             let states =
                 std::iter::successors(some(newest), move |&state| some(raw::PyThreadState_Next(state)));
             states.map(|state| Thread { state: state as usize, gil: self })
+        }
+    }
+
+    /// A native thread makes its state without the GIL, and Python 3.11 puts it at the head of the list before filling
+    /// it in. Until then it has no successor, and giving it a trace function crashes. So the head is found from behind.
+    fn newest_whole_state(&self) -> usize {
+        let layout = self.layout();
+        // SAFETY: a state is deleted only with the GIL, and starts as zeros.
+        unsafe {
+            if layout.minor != 11 {
+                return raw::PyInterpreterState_ThreadHead(ffi::PyInterpreterState_Get()) as usize;
+            }
+            let is_whole =
+                |&state: &usize| state != 0 && raw::read::<usize>(state, layout.thread_frame.0) != 0;
+            let newer = |&state: &usize| Some(raw::read::<usize>(state, THREAD_NEWER)).filter(is_whole);
+            let own = self.this_thread().state;
+            std::iter::successors(Some(own), newer).last().unwrap_or(own)
         }
     }
 
