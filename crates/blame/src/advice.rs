@@ -17,6 +17,11 @@ pub enum Advice {
         container: String,
         line: u32,
     },
+    /// The `if` on this line is meant to keep it to a length, and takes out only one entry.
+    TrimInLoop {
+        container: String,
+        line: u32,
+    },
     NeverRead {
         container: String,
     },
@@ -118,6 +123,15 @@ pub enum Advice {
     },
     UnlinkPrevious {
         variable: String,
+    },
+    /// Tasks that run this coroutine are started faster than they end.
+    CancelTasks {
+        function: String,
+    },
+    /// The variable is only another name for the constant, which is extended through it.
+    CopyConstant {
+        variable: String,
+        constant: String,
     },
     DropFutures {
         container: String,

@@ -17,6 +17,8 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
     let (store, container) = (&found.store, found.container());
     let (advice, edits) = if store.site.is_call(queues::PUTS) {
         queues::advise(store, container)
+    } else if let Some(culprit) = copy_constant(store.site.statement()) {
+        return culprit;
     } else if store.value.is_adder_callback() {
         (Advice::KeepLess { container }, None)
     } else if let Some((metric, edits)) = reset_after_reading(found) {
@@ -44,6 +46,8 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
         (Advice::AddOnlyWithGradients { container }, Some(edits))
     } else if let Some(culprit) = caches::advise(found).or_else(|| drop_what_is_not_read(found)) {
         return culprit;
+    } else if let Some((limit, edit)) = trim_in_loop(store) {
+        (Advice::TrimInLoop { container, line: limit.line() }, Some(vec![edit]))
     } else if let Some((summary, edits)) = clear_each_epoch(store) {
         (Advice::ClearEachEpoch { container, summary: summary.into() }, Some(edits))
     } else {
@@ -151,6 +155,47 @@ fn rename_removed_hook(store: &Store<'_>) -> Option<(&'static str, Option<Vec<Ed
     let is_alone = !is_shared && old.calls(&["super", "step"]).is_empty() && class.method(hook).is_none();
     let edits = is_alone.then(|| vec![edit]);
     (!removals.is_empty() && removals.iter().all(|it| old.contains(*it))).then_some((hook, edits))
+}
+
+/// `ids = HEADER` and then `ids += more`, where nothing changes `HEADER` by its own name.
+fn copy_constant(statement: Node<'_>) -> Option<Culprit<'_>> {
+    let extended = match statement.kind() {
+        Kind::AugAssign => statement.child(Role::Target),
+        _ => statement.value()?.receiver().filter(|it| uses::adds(*it)),
+    };
+    let variable = extended.filter(|it| it.is(Kind::Name) && it.owner().is(Kind::Def))?;
+    let mut given = variable.bindings().into_iter().filter_map(|it| it.under(Kind::Assign, Role::Target));
+    let constant = given.next()?.value().filter(|_| given.next().is_none())?;
+    let is_constant = matches!(constant.kind(), Kind::Name | Kind::Attribute)
+        && !constant.name().contains(char::is_lowercase)
+        && constant
+            .identities()
+            .iter()
+            .any(|it| it.is(Kind::List) && it.children().next().is_some() && it.function().is_none())
+        && !constant
+            .mentions()
+            .into_iter()
+            .any(|it| uses::adds(it) || it.is_written() && it.function().is_some());
+    let advice = Advice::CopyConstant { variable: variable.name().into(), constant: constant.excerpt() };
+    is_constant.then(|| Culprit::new(statement, advice, Some(vec![constant.suffixed(".copy()")])))
+}
+
+/// `if len(kept) > limit: kept.pop(0)`, the only removal, and the edit that makes it a loop.
+fn trim_in_loop<'a>(store: &Store<'a>) -> Option<(Node<'a>, Edit)> {
+    let [removal] = store.place.removals()[..] else { return None };
+    let (list, statement) = (store.place.text(), removal.statement());
+    let limit = statement.parent().filter(|it| it.is(Kind::If) && it.children().count() == 2)?;
+    let drops_oldest = [format!("{list}.pop(0)"), format!("{list}.popleft()"), format!("del {list}[0]")];
+    let test = limit.child(Role::Test).filter(|it| it.is(Kind::Test) && it.children().count() == 2)?;
+    let is_meant_as_limit = test.text().starts_with(&format!("len({list}) > "))
+        && drops_oldest.iter().any(|it| it == statement.text())
+        && limit.text().starts_with("if")
+        && limit.role() != Role::Else
+        && store.site.precedes(limit)
+        && store.site.scope() == limit.scope();
+    let start = limit.span().start;
+    let edit = Edit { file: limit.file_index(), span: start..start + "if".len(), text: "while".into() };
+    is_meant_as_limit.then_some((limit, edit))
 }
 
 /// `kept = torch.cat([kept, new])[:, -n:]`

@@ -7,6 +7,8 @@ use crate::shortlist::Shortlist;
 
 /// Fewer items than this may be one for each layer or each metric, rather than for each step.
 pub(crate) const MANY: u64 = 8;
+/// What has an optimizer is kept once for each fold or trial, so of that this is many.
+const MANY_STAGES: u64 = 3;
 
 /// How one object on the path is reached from the one before.
 #[derive(Clone, Copy, PartialEq)]
@@ -168,43 +170,6 @@ impl<'a> Holder<'a> {
         variables.into_iter().flat_map(bindings_of).collect()
     }
 
-    /// The path with a function's default argument under its parameter's name, if it goes through one.
-    pub fn with_named_default(&self) -> Option<HolderPath> {
-        let at = self
-            .path
-            .links
-            .iter()
-            .position(|link| matches!(link, Link::Attribute(name) if name == "__defaults__"))?;
-        let Link::Index(position) = *self.path.links.get(at + 1)? else { return None };
-        let function = self.objects.get(at + 2)?.bindings.iter().find(|it| it.is(Kind::Param))?.parent()?;
-        let parameter =
-            function.all(Role::Parameter).filter(|it| it.value().is_some()).nth(position as usize)?;
-        let mut path = self.path.clone();
-        (path.links[at], path.links[at + 1]) =
-            (Link::Inside("default argument".into()), Link::Attribute(parameter.name().into()));
-        Some(path)
-    }
-
-    /// The path through the attribute that `site` fills, if the root is only another name for that, as after
-    /// `errors = model.errors`.
-    pub fn through_attribute(&self, site: Node<'a>) -> Option<HolderPath> {
-        let [variable] = self.objects[0].bindings[..] else { return None };
-        let value =
-            variable.given().filter(|from| from.parts.is_empty() && from.node.is(Kind::Attribute))?.node;
-        let written = value.path();
-        let attribute = |step: &Step| {
-            if let Step::Attribute(name) = step { Some(Link::Attribute((*name).into())) } else { None }
-        };
-        let links: Vec<_> = written.steps.iter().map(attribute).collect::<Option<_>>()?;
-        let mut path =
-            HolderPath { root: self.path.root.clone(), links: [&links[..], &self.path.links].concat() };
-        let (Root::Global { name, .. } | Root::Local { name, .. }) = &mut path.root else { return None };
-        *name = written.base.name().into();
-        let is_filled_there = site.find(value.name()).any(|it| it.is(Kind::Attribute));
-        (is_filled_there && written.base.is(Kind::Name) && written.base.owner() == variable.owner())
-            .then_some(path)
-    }
-
     /// Where an attribute is assigned, on objects that may be of this type.
     fn assignments(&self, name: &str, type_name: &str) -> Vec<Node<'a>> {
         let fits =
@@ -244,8 +209,23 @@ impl<'a> Holder<'a> {
     pub fn first_many(&self) -> Option<usize> {
         (1..self.objects.len()).find(|&at| {
             self.objects[at].via == Reference::Item
-                && self.objects[at].count / self.objects[at - 1].count >= MANY
+                && self.objects[at].count / self.objects[at - 1].count >= self.many_at(at)
         })
+    }
+
+    /// How many of the objects at this position are many.
+    pub fn many_at(&self, at: usize) -> u64 {
+        let inside = self.objects.get(at + 1..).unwrap_or_default();
+        let has_optimizer = inside.windows(2).any(|pair| {
+            matches!(pair[0].via, Reference::Attribute(_))
+                && matches!(pair[1].via, Reference::Attribute("state" | "param_groups"))
+                && pair[0]
+                    .bindings
+                    .iter()
+                    .flat_map(|it| it.identities())
+                    .any(|it| it.comes_from(&["torch.optim"]))
+        });
+        if has_optimizer { MANY_STAGES } else { MANY }
     }
 
     /// The last name on the way to the container that grows.

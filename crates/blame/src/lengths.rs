@@ -108,10 +108,11 @@ fn is_setting<'a>(distance: Node<'a>, site: Node<'a>) -> bool {
         && distance.mentions().iter().all(|it| !it.is_written() || it.scope().name() == "__init__")
 }
 
-/// Whether this is the length of such an attribute, and the program only ever loops over that or looks into it.
+/// Whether this is the length of such an attribute, and the program only ever calls that, loops over it or looks into it.
 fn is_fixed_length<'a>(distance: Node<'a>, site: Node<'a>) -> bool {
     let only_looks = |read: Node| {
         uses::is_counted(read)
+            || read.role() == Role::Callee
             || uses::loop_target(read).is_some()
             || read.under(Kind::Subscript, Role::Value).is_some_and(|it| !it.is_written())
     };

@@ -7,7 +7,7 @@ use whyoom_rules::rules::{cached_method, cycled_loader, figure_not_closed, hook_
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
-use crate::holder::{Holder, MANY, Object, Reference};
+use crate::holder::{Holder, Object, Reference};
 use crate::seen::Seen;
 use crate::shortlist::Shortlist;
 use crate::{matching, sight};
@@ -183,7 +183,7 @@ fn registered<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
             .iter()
             .position(|it| it.via == Reference::Attribute(attribute) && it.bindings.is_empty())?;
         // One handler that collects much is another fault.
-        let are_many = holder.objects.iter().skip(at).take(2).any(|it| it.count >= MANY);
+        let are_many = holder.objects.iter().skip(at).take(2).any(|it| it.count >= holder.many_at(at));
         let calls =
             seen.project.calls(&[registrar]).into_iter().filter(|it| it.repeats() && it.targets().is_empty());
         let call = Shortlist::of(calls).prefer(|call| seen.saw(*call)).sole().filter(|_| are_many)?;

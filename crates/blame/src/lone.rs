@@ -2,7 +2,7 @@
 
 use whyoom_knowledge::api;
 use whyoom_rules::rules::{graph_kept, slice_kept};
-use whyoom_source::{Kind, Node, Origin, Role};
+use whyoom_source::{Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
 use crate::holder::Holder;
@@ -57,7 +57,7 @@ pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'
         .is_some_and(|whole| whole.identities().iter().any(|it| it.comes_from(&["torch.utils"])));
     let is_held_itself = holder.objects.last().is_some_and(|last| {
         let moved = slice.method_call().filter(|call| call.is_call(api::SAME_OBJECT)).unwrap_or(slice);
-        last.type_name == "Tensor" && last.bindings.iter().any(|it| it.given() == Some(Origin::whole(moved)))
+        last.type_name == "Tensor" && last.bindings.iter().any(|it| it.identities().contains(&moved))
     });
     let is_of_tensor = slice.is_tensor() && !is_dataset
         || is_held_itself

@@ -11,7 +11,7 @@ use crate::advice::Culprit;
 use crate::holder::{Holder, Reference, plain};
 use crate::seen::Seen;
 use crate::{Answer, Attempt, AttemptKind, Basis, Fault, HiddenHolder, Question, Spot, Symptom};
-use crate::{cycle, graph, lone, retained, set_up, shared_table, stale, symptoms};
+use crate::{cycle, graph, lone, retained, set_up, shared_table, spoken, stale, symptoms};
 
 /// The code that a run shows to have run.
 #[derive(Default)]
@@ -120,7 +120,7 @@ impl Program {
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
         };
-        let spoken = holder.with_named_default().or_else(|| holder.through_attribute(culprit.at.statement()));
+        let spoken = spoken::path(&holder, culprit.at.statement());
         let basis = if seen.saw(culprit.at) { Basis::Observed } else { Basis::Inferred };
         Some(Answer { basis, holder: rival.cloned().or(spoken), ..self.answer(culprit)? })
     }

@@ -7,14 +7,21 @@ use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Object, Reference};
 use crate::matching::{self, Match};
 use crate::seen::Seen;
+use crate::shortlist::Shortlist;
 use crate::values::narrowed;
-use crate::{containers, library, records};
+use crate::{containers, library, records, tasks, uses};
 
 pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_view: bool) -> Option<Culprit<'a>> {
     if let Some(culprit) = library::culprit(seen, holder) {
         return Some(culprit);
     }
-    let found = matching::find(seen, holder)?;
+    let found = matching::find(seen, holder);
+    if found.as_ref().is_none_or(|found| found.indirect)
+        && let Some(culprit) = tasks::unfinished(seen, holder)
+    {
+        return Some(culprit);
+    }
+    let found = found?;
     if let Some(registration) = repeated_hook(found.store.site) {
         return Some(Culprit::of_rule(hook_in_loop::finding(registration), Advice::RemoveHook));
     }
@@ -55,20 +62,32 @@ fn view<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
     let (value, rest) = narrowed(found.store.value, found.rest());
     let (value, rest) =
         result_of(value).filter(|_| !rest.is_empty()).map_or((value, rest), |result| narrowed(result, rest));
+    let inner = sole_append(value, rest);
+    let (site, (value, rest)) =
+        inner.map_or((found.store.site, (value, rest)), |(call, item)| (call, narrowed(item, &rest[1..])));
     let is_base = |object: &Object| matches!(object.via, Reference::Attribute("base" | "_base"));
     let kept = found.holder.objects.iter().take_while(|object| !is_base(object)).last();
     let is_array =
         kept.is_some_and(|it| it.type_name == "ndarray" || it.type_name.is_empty() && value.is_array());
-    let mut culprit = Culprit::of_rule(
-        slice_kept::finding(found.store.site, value, is_array),
-        Advice::CopyView { is_array },
-    );
+    let mut culprit =
+        Culprit::of_rule(slice_kept::finding(site, value, is_array), Advice::CopyView { is_array });
     let is_the_view = rest.iter().all(|object| is_base(object) || object.via == Reference::Hidden)
         && !value.is_adder_callback();
     // Rows of a batch are views of it, and of a copy of it: copying the batch is enough.
     let is_copied = found.store.how != How::Merge || value.viewed().is_some();
     culprit.edits = culprit.edits.filter(|_| is_the_view && is_copied);
     culprit
+}
+
+/// Where the path goes on into the items of a local list: the one `append` that fills it, and what that is given.
+fn sole_append<'a>(list: Node<'a>, rest: &[Object<'a>]) -> Option<(Node<'a>, Node<'a>)> {
+    let is_local = list.is(Kind::Name) && list.owner().is(Kind::Def) && rest.first()?.via == Reference::Item;
+    let [made] = list.bindings()[..] else { return None };
+    let adder = Shortlist::of(list.reads().into_iter().filter(|read| uses::adds(*read))).sole()?;
+    let call = adder.method_call().filter(|call| call.name() == "append")?;
+    Some(call)
+        .zip(call.positional(0))
+        .filter(|_| is_local && made.given().is_some_and(|it| it.node.is_blank()))
 }
 
 /// What this call's function returns, if it has one result and no other caller.

@@ -80,6 +80,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
     let yields = || scope.results(Kind::Yield).first()?.loops().last();
     let steps = if at == 0 { seen.start_of_steps_in(scope) } else { yields() }?;
     let block: Vec<_> = statement.rest_of_block().collect();
+    let is_list_of_models = holder.objects[at].type_name == "list" && holder.passes_through("Parameter");
     let is_used_up = |read: &Node<'a>| {
         let is_called = read.role() == Role::Callee && read.gradients_are_off();
         // A generator looks its variables up only when it runs.
@@ -97,6 +98,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
             && !read.ancestors().any(is_lazy)
             && (is_called
                 || fills(*read)
+                || is_list_of_models && only_runs_each(*read)
                 || !may_be_kept(*read)
                     && !sharers(*read).any(|node| is_other_name(node) || !node.precedes(steps)))
     };
@@ -117,6 +119,26 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
     let edit = last.followed_by(&format!("del {}", variable.name())).filter(|_| last.precedes(steps));
     let advice = Advice::DeleteLeftover { variable: variable.name().into() };
     is_unused.then(|| Culprit::new(statement, advice, edit.map(|edit| vec![edit])))
+}
+
+/// Whether this use only calls each of a list's models with gradients off in the function that it is given to.
+fn only_runs_each(models: Node<'_>) -> bool {
+    let runs_each = |list: &Node| {
+        let model = uses::loop_target(*list).filter(|it| it.is(Kind::Name));
+        model
+            .is_some_and(|it| it.reads().iter().all(|it| it.role() == Role::Callee && it.gradients_are_off()))
+    };
+    let parameter = models.passed_to().and_then(|call| {
+        let [function] = call.targets()[..] else { return None };
+        let mut parameters =
+            function.all(Role::Parameter).filter(|_| function.results(Kind::Yield).is_empty());
+        parameters.find(|it| it.argument_in(call) == Some(models))
+    });
+    let is_lazy =
+        |read: &Node| read.ancestors().any(|it| matches!(it.kind(), Kind::Generator | Kind::Lambda));
+    parameter.is_some_and(|it| {
+        it.reads().iter().all(|read| read.scope() == it.scope() && runs_each(read) && !is_lazy(read))
+    })
 }
 
 /// Whether this use only puts something into a container, or counts something up in it.

@@ -1,6 +1,7 @@
 //! Lists of which the program reads only a few entries: the last, the first or the best. Dropping the rest
 //! cannot change what it computes.
 
+use whyoom_knowledge::api;
 use whyoom_rules::rules::{graph_kept, growing_cat};
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
@@ -49,7 +50,8 @@ fn newest(store: &Store<'_>, reads: &[Node<'_>]) -> Option<(String, Vec<Edit>)> 
     let mut lengths = others.map(|read| tail_read(*read, store.site)).collect::<Option<Vec<_>>>()?;
     if !reads.iter().any(is_counted) {
         let count = longest(lengths)?;
-        return keep_newest(store, &count).map(|edits| (count, edits));
+        let edits = keep_newest(store, &count).or_else(|| trim_before_reading(store, reads, &count));
+        return edits.map(|edits| (count, edits));
     }
     // The length is read too, so the older entries give way to `None`.
     lengths.push(Length::Number(1));
@@ -58,6 +60,17 @@ fn newest(store: &Store<'_>, reads: &[Node<'_>]) -> Option<(String, Vec<Edit>)> 
     let lines = format!("if len({list}) > {count}:\n\t{list}[{index}] = None");
     let edit = after(store).map(|_| store.site.statement()).filter(|_| store.site.name() == "append")?;
     Some((count, vec![edit.followed_by(&lines)?]))
+}
+
+/// A hook that is a lambda has no room for a statement, but the `forward` that reads its list has.
+fn trim_before_reading(store: &Store<'_>, reads: &[Node<'_>], count: &str) -> Option<Vec<Edit>> {
+    let is_in_every_pass = |read: &&Node<'_>| {
+        read.is_own_attribute()
+            && read.class() == store.site.class()
+            && read.statement().parent().is_some_and(|it| it.is(Kind::Def) && it.name() == "forward")
+    };
+    let read = reads.iter().find(is_in_every_pass).filter(|_| !is_deque(store))?;
+    Some(vec![read.statement().preceded_by(&format!("del {}[:-{count}]", read.text()))?])
 }
 
 /// Some reads are of the first entries, and the others of the last.
@@ -218,7 +231,9 @@ pub(crate) fn keep_newest(store: &Store<'_>, count: &str) -> Option<Vec<Edit>> {
     let appends = store.site.is_call(&["append", "extend"]) || store.site.is(Kind::AugAssign);
     // A lambda has no room for a statement, but one that each step makes can be trimmed beside that.
     let lambda = Some(store.site.scope()).filter(|it| it.is(Kind::Lambda) && store.place.is_own_attribute());
-    let beside = lambda.filter(|it| it.scope().is(Kind::Def) && it.repeats()).map(Node::statement);
+    let beside = lambda
+        .filter(|it| it.scope().is(Kind::Def) && !api::SET_UP.contains(&it.scope().name()) && it.repeats())
+        .map(Node::statement);
     let statement = after(store).or(beside.filter(|it| it.is(Kind::Effect)));
     Some(vec![statement.filter(|_| appends)?.followed_by(&lines)?])
 }

@@ -7,7 +7,9 @@ use crate::names::Names;
 /// A few words to put under the line.
 pub fn label(advice: &Advice) -> &'static str {
     match advice {
-        KeepLess { .. } | CollectLess | RemoveEachEntry { .. } => "stored here, and kept",
+        KeepLess { .. } | CollectLess | RemoveEachEntry { .. } | TrimInLoop { .. } => "stored here, and kept",
+        CancelTasks { .. } => "started here, and not finished",
+        CopyConstant { .. } => "extended in place here",
         UnlinkPrevious { .. } | DropFutures { .. } | DropClosures { .. } => "stored here, and kept",
         NeverRead { .. } | ReaderNeverCalled { .. } => "stored here, and never read",
         KeepNewest { .. }
@@ -101,6 +103,15 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         CollectLess => format!("keep less in this list: {KEEP_LESS}"),
         RemoveEachEntry { container, line } => format!(
             "{} gains more entries than line {line} takes out: remove each one once it is used", code(container)),
+        TrimInLoop { container, line } => format!(
+            "line {line} takes one entry out of {} where several were added: make it a `while`; what reads them all \
+             then gets only as many as that limit", code(container)),
+        CancelTasks { function } => format!(
+            "each task that runs {} keeps its variables until it ends: cancel it once it is not needed, or limit how \
+             many run at once", code(function)),
+        CopyConstant { variable, constant } => format!(
+            "{} is the very list {}, so it keeps what every call adds: start from a copy; later calls then no longer \
+             see earlier ones' entries", code(variable), code(constant)),
         NeverRead { container } => format!("no code that ran reads {}: stop storing into it, or keep only the newest entry", code(container)),
         ReaderNeverCalled { container, function } => format!(
             "{} is read only by {}, which this program never calls: keep only the newest entry, unless another \
