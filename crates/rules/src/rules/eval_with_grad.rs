@@ -1,6 +1,7 @@
 mod need;
 mod passes;
 mod patch;
+mod shared_loop;
 
 use whyoom_source::{Node, Project, Role};
 
@@ -15,7 +16,7 @@ use crate::Fix;
 
 pub(super) const PAGE: Page = Page {
     id: "eval-with-grad",
-    summary: "A model is evaluated with gradients still on, after `.eval()` or `from_pretrained` or in a function named for it.",
+    summary: "A model is evaluated with gradients still on, after `.eval()` or `from_pretrained`, in a function named for it, or in a loop that also trains.",
     why: "`.eval()` changes dropout and normalisation, not autograd. Every layer's activations are saved for a \
           backward pass that never comes, and the last batch's are still there while the next is computed. \
           `volatile=True` has had no effect since PyTorch 0.4.",
@@ -23,7 +24,7 @@ pub(super) const PAGE: Page = Page {
              Lightning's evaluation hooks; frozen models; functions and models that take gradients, or give forces; and a single forward \
              pass in a test, a constructor or a file that does not train, unless a class detaches its result or carries it on. A decorator that cannot be read is taken to \
              turn gradients off.",
-    patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on. \
+    patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on; a loop for both modes gets `set_grad_enabled`, never as a safe patch. \
             Safe when the loop calls a model that is built in the project, and nothing that cannot be followed; no \
             result leaves with its history; and the program has no hooks, no `autograd.grad`, no LSTM or attention \
             layer of torch's (those switch kernels), and no module that keeps what it computes or asks about gradients.",
@@ -84,6 +85,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             // Gradients may be on for the sake of a caller that is not in sight.
             wasteful.fix = wasteful.fix.map(|fix| Fix::unsure(fix.edits));
             found.push(wasteful);
+        }
+    }
+    for shared in project.step_loops().into_iter().filter_map(shared_loop::finding) {
+        if found.iter().all(|other| other.at != shared.at) {
+            found.push(shared);
         }
     }
     found

@@ -18,6 +18,7 @@ pub mod hook_in_loop;
 pub mod kept_in_forward;
 pub mod metric_not_reset;
 pub mod output_on_ctx;
+pub mod predictions_kept;
 pub mod prepared_in_loop;
 pub mod slice_kept;
 pub mod state_not_detached;
@@ -94,6 +95,7 @@ rules! {
     KeptInForward in kept_in_forward,
     MetricNotReset in metric_not_reset,
     OutputOnCtx in output_on_ctx,
+    PredictionsKept in predictions_kept,
     PreparedInLoop in prepared_in_loop,
     SliceKept in slice_kept,
     StateNotDetached in state_not_detached,

@@ -43,7 +43,7 @@ pub(super) fn is_unneeded<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) 
 }
 
 /// Whether the model's own code turns gradients off, or takes one: a force as that of an energy, say.
-fn decides_about_gradients(pass: Node<'_>) -> bool {
+pub(super) fn decides_about_gradients(pass: Node<'_>) -> bool {
     let switches = |def: &Node| {
         def.turns_gradients_off()
             || def.all(Role::Body).any(|it| {
