@@ -49,6 +49,12 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             .mentions()
             .into_iter()
             .chain(state.reads())
+            // The module's owner may reset it from outside.
+            .chain(
+                project
+                    .named(Kind::Attribute, state.name())
+                    .filter(|it| state.is_own_attribute() && it.is_written() && !it.is_own_attribute()),
+            )
             .filter(|other| !store.site.contains(*other) && loop_node.runs(*other));
         let handled = |other: Node| {
             other.is_written()

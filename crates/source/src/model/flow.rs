@@ -115,7 +115,7 @@ impl<'a> Origin<'a> {
                     parts = &parts[1..];
                     whole(yields)
                 } else {
-                    whole(results(Kind::Return))
+                    whole(results(Kind::Return).into_iter().filter(|it| node.can_take(*it)).collect())
                 }
             }
             _ => Vec::new(),
@@ -140,6 +140,16 @@ impl<'a> Node<'a> {
             parts.insert(0, Part::Item);
         }
         Some(Origin { node: assignment.value()?, parts }.narrowed())
+    }
+
+    /// False if this call is unpacked, and that result of its function is a tuple of another length.
+    fn can_take(self, result: Node<'a>) -> bool {
+        let length = |tuple: Node<'a>| {
+            let is_fixed = tuple.is(Kind::Tuple) && !tuple.children().any(|it| it.is(Kind::Starred));
+            is_fixed.then(|| tuple.children().count())
+        };
+        let targets = self.under(Kind::Assign, Role::Value).and_then(|it| it.child(Role::Target));
+        targets.and_then(length).zip(length(result)).is_none_or(|(wanted, given)| wanted == given)
     }
 
     /// The assignments to an attribute of one of the program's own objects, or a property's results.
