@@ -159,6 +159,37 @@ def test_threads_allocating_while_workers_fork(shop):
     assert_unharmed_and_diagnosed(shop.diagnose(leak(before, each, "done.set()")))
 
 
+def test_a_program_that_lists_libraries_with_a_callback_in_python(shop):
+    # As threadpoolctl does. The loader's lock is held while the callback waits for the GIL.
+    before = """
+        import ctypes, faulthandler
+        faulthandler.dump_traceback_later(60, exit=True)
+        visit = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(lambda *_: time.sleep(1e-5) or 0)
+    """
+    done = shop.diagnose(leak(before, each="ctypes.CDLL(None).dl_iterate_phdr(visit, None)"))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n"), done.stderr
+
+
+def test_a_recorder_that_gets_no_more_memory_stops(shop):
+    after = """
+        import resource
+        tensors, limits = [], resource.getrlimit(resource.RLIMIT_AS)
+        # Malloc has room left in its heap, and the recorder's table of blocks must grow.
+        room = [bytes(50_000) for _ in range(2000)]
+        del room[::2]
+        resource.setrlimit(resource.RLIMIT_AS, (1, limits[1]))
+        try:
+            for _ in range(300_000):
+                tensors.append(torch.UntypedStorage(1))
+        except (MemoryError, RuntimeError):
+            pass
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    """
+    done = shop.diagnose(leak(after=after))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n"), done.stderr
+    assert "could get no more memory" in " ".join(done.stderr.split())
+
+
 def test_a_graph_a_million_nodes_deep(shop):
     before = """
         deep = torch.ones(1, requires_grad=True)

@@ -216,6 +216,33 @@ def test_native_threads_that_enter_python_during_the_watch_do_no_harm(shop):
     assert "kept" in observed(shop)
 
 
+def test_audit_hooks_run_on_none_of_the_programs_threads(shop):
+    # A hook that gives up the GIL there can lose a signal, or let a thread end under the tracer.
+    program = """
+        import time
+
+        audited, kept = set(), []
+
+        def hook(event, arguments):
+            if event == "sys.settrace" or event.startswith("sys.monitoring"):
+                audited.add(sys._getframe().f_back is not None)
+                time.sleep(0.001)
+
+        sys.addaudithook(hook)
+        for step in range(60):
+            kept.append(make())  # added kept
+            threads = [threading.Thread(target=time.sleep, args=(0.0002,)) for _ in range(20)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        print(audited)
+    """
+    done = shop.diagnose(START + program.replace("\n        ", "\n    "))
+    assert (done.returncode, done.stdout) == (0, "{False}\n"), done.stderr
+    assert_marked_lines_are_observed(shop)
+
+
 def test_in_a_step_of_many_lines_and_only_now_and_then(shop):
     program = """
         import copy

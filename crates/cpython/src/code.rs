@@ -103,6 +103,10 @@ impl<'a> Code<'a> {
 
     /// The line of the instruction at a byte offset; 0 if it has none.
     pub fn line(self, offset: u32) -> u32 {
+        // The function below then also reads tables that a thread with the GIL may be building.
+        if self.layout.minor >= 13 {
+            return self.expression(offset)[0].max(0) as u32;
+        }
         // SAFETY: the function only searches the line table, and accepts an offset past its end.
         unsafe { raw::PyCode_Addr2Line(self.address as *mut _, offset as c_int) }.max(0) as u32
     }

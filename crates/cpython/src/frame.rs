@@ -149,7 +149,7 @@ impl<'py> RunningFrame<'py> {
                 generator.reference(layout.generator_frame)?.address()
             } else {
                 let state: i8 = read(address, layout.generator_frame - layout::GENERATOR_STATE_BEFORE);
-                (state < layout.generator_cleared).then_some(address + layout.generator_frame)?
+                (state <= layout.generator_running).then_some(address + layout.generator_frame)?
             };
             Some(RunningFrame(Frame::at(frame, layout)))
         }

@@ -61,7 +61,7 @@ fn of_frames(layout: &Layout) -> Vec<Claim> {
     };
     let mut claims = vec![
         field("PyThreadState", newest, layout.thread_frame.0),
-        field("PyThreadState", "prev", crate::layout::THREAD_NEWER),
+        field("PyThreadState", "prev", at::THREAD_NEWER),
         field("PyThreadState", "c_tracefunc", layout.thread_tracer),
         frame(previous, layout.frame_previous),
         frame(if minor < 13 { "f_code" } else { "f_executable" }, layout.frame_code),
@@ -87,13 +87,19 @@ fn of_frames(layout: &Layout) -> Vec<Claim> {
             (minor > 10).then(|| member("frame_state", layout.generator_frame - at::GENERATOR_STATE_BEFORE)),
         );
     }
-    if minor > 10 {
+    if minor == 10 {
+        claims.extend([
+            field("PyThreadState", "cframe", at::tracing_310::NATIVE_FRAME),
+            field("PyThreadState", "c_profilefunc", at::tracing_310::PROFILER),
+            field("CFrame", "use_tracing", at::tracing_310::IS_ON),
+        ]);
+    } else {
         claims.extend([
             frame("owner", layout.frame_owner),
             code("co_code_adaptive", layout.code_bytecode),
             code("_co_firsttraceable", layout.code_first_traceable),
             field("PyFrameObject", "f_frame", at::FRAME_OBJECT_FRAME),
-            value("FRAME_CLEARED", layout.generator_cleared as usize),
+            value("FRAME_EXECUTING", layout.generator_running as usize),
             value("FRAME_OWNED_BY_FRAME_OBJECT + 1", at::FIRST_NATIVE_OWNER.into()),
             value("Py_TPFLAGS_MANAGED_DICT", at::MANAGED_DICT_FLAG as usize),
         ]);

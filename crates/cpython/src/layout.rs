@@ -40,6 +40,15 @@ pub const FIRST_NATIVE_OWNER: u8 = 3;
 /// From a thread state to the one that was made next.
 pub(crate) const THREAD_NEWER: usize = 0;
 
+/// Python 3.10 has no call that works out whether a thread's frames are traced.
+pub(crate) mod tracing_310 {
+    /// In a thread state.
+    pub const NATIVE_FRAME: usize = 48;
+    pub const PROFILER: usize = 56;
+    /// In its native frame.
+    pub const IS_ON: usize = 0;
+}
+
 // NumPy's array and dtype, the same in NumPy 1 and 2.
 pub const ARRAY_DATA: usize = 16;
 pub const ARRAY_RANK: usize = 24;
@@ -71,8 +80,8 @@ pub struct Layout {
     /// The bits that 3.14 uses to tag references in frames.
     pub(crate) reference_tag: usize,
     pub(crate) generator_frame: usize,
-    /// The state of a generator whose frame is gone.
-    pub(crate) generator_cleared: i8,
+    /// The last state in which a generator has its variables.
+    pub(crate) generator_running: i8,
     pub(crate) code_bytecode: usize,
     pub(crate) code_first_traceable: usize,
     pub(crate) code_file: usize,
@@ -116,7 +125,7 @@ const V310: Layout = Layout {
     frame_globals: 48,
     reference_tag: 0,
     generator_frame: 16,
-    generator_cleared: 4,
+    generator_running: 0,
     code_bytecode: 0,
     code_first_traceable: 0,
     code_file: 104,
@@ -175,7 +184,7 @@ const V314: Layout = Layout {
     code_first_traceable: 192,
     ..V313
 };
-const V315: Layout = Layout { minor: 15, thread_tracer: 112, generator_cleared: 5, ..V314 };
+const V315: Layout = Layout { minor: 15, thread_tracer: 112, generator_running: 4, ..V314 };
 static KNOWN: [Layout; 6] = [V310, V311, V312, V313, V314, V315];
 
 /// The layout for what `sys.version` says. Pre-releases may differ, and a wrong offset cannot be

@@ -21,7 +21,6 @@ unsafe extern "C" {
     pub fn PyCode_Addr2Line(code: *mut PyObject, offset: c_int) -> c_int;
     pub fn PyInterpreterState_ThreadHead(interpreter: *mut PyInterpreterState) -> *mut PyThreadState;
     pub fn PyThreadState_Next(thread: *mut PyThreadState) -> *mut PyThreadState;
-    pub fn PyEval_SetTrace(function: Option<TraceFunction>, argument: *mut PyObject);
     pub fn PySys_Audit(event: *const std::ffi::c_char, format: *const std::ffi::c_char, ...) -> c_int;
 }
 
@@ -31,9 +30,8 @@ type Place = *mut c_int;
 /// from loading at all.
 pub struct Optional {
     pub locate: Option<unsafe extern "C" fn(*mut PyObject, c_int, Place, Place, Place, Place) -> c_int>,
-    pub trace_all_threads: Option<unsafe extern "C" fn(Option<TraceFunction>, *mut PyObject)>,
-    pub trace_thread:
-        Option<unsafe extern "C" fn(*mut PyThreadState, Option<TraceFunction>, *mut PyObject) -> c_int>,
+    pub enter_tracing: Option<unsafe extern "C" fn(*mut PyThreadState)>,
+    pub leave_tracing: Option<unsafe extern "C" fn(*mut PyThreadState)>,
     pub class_lookup: Option<unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> *mut PyObject>,
     pub plain_attribute:
         Option<unsafe extern "C" fn(*mut PyObject, *mut PyObject, *mut PyObject, c_int) -> *mut PyObject>,
@@ -50,8 +48,8 @@ pub fn optional() -> &'static Optional {
     FOUND.get_or_init(|| unsafe {
         Optional {
             locate: find(c"PyCode_Addr2Location"),
-            trace_all_threads: find(c"PyEval_SetTraceAllThreads"),
-            trace_thread: find(c"_PyEval_SetTrace"),
+            enter_tracing: find(c"PyThreadState_EnterTracing"),
+            leave_tracing: find(c"PyThreadState_LeaveTracing"),
             class_lookup: find(c"_PyType_Lookup"),
             plain_attribute: find(c"_PyObject_GenericGetAttrWithDict"),
         }

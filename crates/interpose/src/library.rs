@@ -4,6 +4,8 @@
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use libc::{Elf64_Phdr, Elf64_Sym, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
 
@@ -17,6 +19,11 @@ const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
 const DT_JMPREL: usize = 23;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
+
+/// Of a millisecond each. A listing takes less than one, unless its thread is preempted.
+const LISTING_WAITS: u32 = 500;
+
+static LISTING: Mutex<()> = Mutex::new(());
 
 /// `Elf64_Rela`.
 #[repr(C)]
@@ -58,6 +65,13 @@ pub fn libraries(wanted: impl Fn(&str, &Range<usize>) -> bool) -> Vec<Library> {
     mappings().into_iter().filter(|mapping| wanted(mapping.name(), &mapping.range)).filter_map(pin).collect()
 }
 
+/// Waits until no thread is listing libraries, and keeps them from it. glibc does not free the lock on its list in a forked
+/// child, which would then hang at its next import. The wait is limited, since that list's holder may be waiting for the caller.
+pub fn pause_listing() -> Option<MutexGuard<'static, ()>> {
+    (0..LISTING_WAITS)
+        .find_map(|_| LISTING.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok())
+}
+
 fn mappings() -> Vec<Mapping> {
     unsafe extern "C" fn add(info: *mut dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, and `found` is the vector below.
@@ -91,7 +105,7 @@ fn mappings() -> Vec<Mapping> {
         }
         0
     }
-    let mut found = Vec::new();
+    let (_listing, mut found) = (LISTING.lock(), Vec::new());
     // SAFETY: the callback matches the pointer that it is given.
     unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut found).cast()) };
     found

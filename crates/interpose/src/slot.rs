@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 pub struct Slot {
     pub(crate) address: usize,
@@ -47,7 +48,20 @@ impl Slot {
         self.write(function).then_some(Patch { slot: self, before })
     }
 
+    /// One thread at a time, or one could protect a page again under another's write.
     fn write(&self, value: usize) -> bool {
+        // It names the process, so that a forked child does not wait for a thread of its parent's.
+        static WRITER: AtomicU32 = AtomicU32::new(0);
+        let process = std::process::id();
+        while WRITER.swap(process, Ordering::Acquire) == process {
+            std::thread::yield_now();
+        }
+        let is_written = self.write_alone(value);
+        WRITER.store(0, Ordering::Release);
+        is_written
+    }
+
+    fn write_alone(&self, value: usize) -> bool {
         let page = page_of(self.address) as *mut c_void;
         // SAFETY: the page is the library's own data, and gets back the protection that it had. An
         // aligned word is written whole, so another thread calls either function, never half of one.

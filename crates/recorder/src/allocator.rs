@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use dlmalloc::Dlmalloc;
 
 use crate::lock::Lock;
+use crate::spare;
 
 pub(crate) static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
 
@@ -42,7 +43,10 @@ unsafe impl GlobalAlloc for Allocator {
             if !private() {
                 return System.alloc(layout);
             }
-            HEAP.lock().map_or(null_mut(), |mut heap| heap.malloc(layout.size(), layout.align()))
+            HEAP.lock().map_or(null_mut(), |mut heap| match heap.malloc(layout.size(), layout.align()) {
+                block if block.is_null() => spare::take(layout),
+                block => block,
+            })
         }
     }
 
@@ -51,7 +55,7 @@ unsafe impl GlobalAlloc for Allocator {
         unsafe {
             if !private() {
                 System.dealloc(block, layout)
-            } else if let Some(mut heap) = HEAP.lock() {
+            } else if let Some(mut heap) = HEAP.lock().filter(|_| !spare::has(block)) {
                 heap.free(block, layout.size(), layout.align())
             }
         }
@@ -63,8 +67,17 @@ unsafe impl GlobalAlloc for Allocator {
             if !private() {
                 return System.realloc(block, layout, size);
             }
-            HEAP.lock()
-                .map_or(null_mut(), |mut heap| heap.realloc(block, layout.size(), layout.align(), size))
+            let resized = (HEAP.lock().filter(|_| !spare::has(block)))
+                .map_or(null_mut(), |mut heap| heap.realloc(block, layout.size(), layout.align(), size));
+            if !resized.is_null() {
+                return resized;
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(size));
+                self.dealloc(block, layout);
+            }
+            moved
         }
     }
 }

@@ -27,6 +27,7 @@ mod stores;
 
 // The one lock, and the recorders behind it.
 mod sampling;
+mod spare;
 mod state;
 
 // The core. It has no globals and no `unsafe`, and does no I/O.

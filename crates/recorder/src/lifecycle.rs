@@ -1,8 +1,8 @@
 //! The beginning and the end of a recording, and what happens to it at a fork.
 
 use std::cell::RefCell;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{MutexGuard, Once};
 
 use dlmalloc::Dlmalloc;
 use whyoom_evidence::{Exception, Source};
@@ -18,7 +18,7 @@ use crate::patches::PATCHES;
 use crate::recorder::Recorder;
 use crate::settings::Settings;
 use crate::state::{self, State};
-use crate::{hooks, os, tasks};
+use crate::{hooks, os, spare, tasks};
 
 static IS_NEW_CHILD: AtomicBool = AtomicBool::new(false);
 
@@ -30,6 +30,7 @@ pub fn start(settings: Settings) -> bool {
         let _ = log::start(Panics::OnlyLogged);
         // This first call takes the loader's lock, which no hook may wait for.
         os::malloc_totals();
+        spare::set_aside();
         os::around_forks(before_fork, after_fork, after_fork_in_child);
     });
     let (layout, folder) = (whyoom_cpython::detect(), settings.folder.clone());
@@ -89,6 +90,7 @@ struct HeldLocks {
     _heap: Option<Guard<'static, Dlmalloc>>,
     _state: Option<Guard<'static, State>>,
     _patches: Option<Guard<'static, Vec<Patch>>>,
+    _listing: Option<MutexGuard<'static, ()>>,
 }
 
 thread_local! {
@@ -97,7 +99,12 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
-    let held = HeldLocks { _patches: PATCHES.lock(), _state: state::lock(), _heap: HEAP.lock() };
+    let held = HeldLocks {
+        _listing: whyoom_interpose::pause_listing(),
+        _patches: PATCHES.lock(),
+        _state: state::lock(),
+        _heap: HEAP.lock(),
+    };
     HELD.with_borrow_mut(|slot| slot.replace(held));
 }
 

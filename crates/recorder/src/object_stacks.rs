@@ -29,9 +29,9 @@ thread_local! {
     static OBJECTS: Countdown = const { Countdown::new() };
 }
 
-/// Hooks whichever of NumPy and Pillow have been imported since the last call. With the GIL, the program
-/// cannot fork while this has the loader's lock.
-pub fn watch_libraries(_: &mut Gil) {
+/// Hooks whichever of NumPy and Pillow have been imported since the last call. It takes the loader's lock, so it
+/// must be called without the GIL.
+pub fn watch_libraries() {
     let is_wanted = |name: &str, _: &_| known::is_numpy(name) || known::is_pillow(name);
     for library in whyoom_interpose::libraries(is_wanted).iter().filter(|_| state::is_recording()) {
         // SAFETY: these are the functions' types, and each hook calls its original with its own arguments.

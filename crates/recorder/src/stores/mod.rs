@@ -92,7 +92,7 @@ impl Listener for Events {
     fn on_event(gil: &mut Gil, event: Event) {
         // Threads that have just started are traced from their first line.
         let newest = TRACER.status_of_newest_thread(gil);
-        let mut goes_on = state::is_recording() && (newest == Status::Traced || TRACER.install(gil));
+        let mut goes_on = state::is_recording() && (newest == Status::Traced || TRACER.extend(gil));
         // Only a forked child can find it taken: no thread gives up the GIL while it has the lock.
         let Some(mut guard) = WATCH.try_lock() else { return TRACER.remove(gil) };
         // A panic leaves no watch, so the next event ends the tracing.

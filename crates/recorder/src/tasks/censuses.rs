@@ -158,9 +158,9 @@ impl Job {
             let preview =
                 preview.filter(|_| child.is_ok()).and_then(|plan| plan.fork(gil, &self.folder).ok());
             drop(begun);
-            object_stacks::watch_libraries(gil);
             if pauses { self.pause(gil, context, child?, preview) } else { child.map(Some) }
         });
+        object_stacks::watch_libraries();
         // The census names stacks, which the checkpoint must have.
         write_checkpoint();
         let Some(child) = forked.unwrap_or(Err(Gap::CensusLost(CensusLoss::Failed)))? else { return Ok(()) };

@@ -4,12 +4,12 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use whyoom_evidence::{Process, Source, store};
+use whyoom_evidence::{Gap, Process, Source, store};
 use whyoom_system::log;
 
 use super::read_sources;
 use crate::settings::{self, Settings};
-use crate::{os, state};
+use crate::{os, spare, state};
 
 /// Past this many files, a worker with nothing to tell leaves none, and past four times as many no
 /// worker does: some programs start new ones for ever.
@@ -76,6 +76,9 @@ impl Checkpoint {
         if is_last {
             state::set_recording(false);
             recorder.process.finished = true;
+        }
+        if spare::is_in_use() {
+            recorder.add_gap(Gap::RecorderFailed);
         }
         // A helper process that never touched a tensor has nothing to tell.
         let is_asked_for = recorder.settings.block.is_some_and(|block| block.is_attached);

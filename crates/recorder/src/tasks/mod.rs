@@ -106,7 +106,7 @@ fn perform_for(folder: &std::path::Path, is_outermost: bool, tasks: Tasks) -> bo
         call_once(&GLOBALS_ARE_DUE, read_globals);
     }
     if tasks.watch_libraries && is_outermost {
-        whyoom_cpython::call_soon(object_stacks::watch_libraries);
+        whyoom_cpython::call_soon(|gil| gil.released(object_stacks::watch_libraries));
     }
     if tasks.watch_malloc && is_outermost {
         os::spawn(malloc::watch);

@@ -56,7 +56,7 @@ pub fn gap(gap: &Gap, names: &Names) -> String {
             "this build of Python is not known, so there are no stacks, steps or holders".into()
         }
         Gap::RecorderFailed => {
-            "the recorder met an internal error and stopped; later steps are missing".into()
+            "the recorder met an internal error or could get no more memory, and stopped; later steps are missing".into()
         }
         Gap::TorchNotHooked => {
             "this build of torch could not be hooked, so its tensors and steps were not seen".into()
