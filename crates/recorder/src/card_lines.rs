@@ -14,7 +14,8 @@ use whyoom_system::log;
 use crate::driver::{self, RUNTIMES, Runtime};
 use crate::lock::Lock;
 use crate::settings::Settings;
-use crate::state;
+use crate::tasks::GilPermit;
+use crate::{os, state};
 
 /// What one watch may cost, in events: a second or two. A question to the driver costs this many.
 const BUDGET: u64 = 4_000_000;
@@ -63,10 +64,13 @@ struct Watch {
     last_step: Step,
 }
 
-/// Has a card watched from the main thread's next safe point. It needs no GIL.
+/// Has a card watched soon after the main thread's next safe point. It needs no GIL.
 pub fn watch_soon(runtime: usize, card: u8) {
     WANTED.store(256 * runtime + usize::from(card), Ordering::Relaxed);
-    whyoom_cpython::call_soon(begin);
+    // The caller may hold the allocator's mutex, and the tracer is not installed from one of the program's threads.
+    whyoom_cpython::call_soon(|_| {
+        GilPermit::new().map(|permit| os::spawn(|| permit.with_gil(begin).unwrap_or_default()));
+    });
 }
 
 fn begin(gil: &mut Gil) {

@@ -30,7 +30,7 @@ pub enum Status {
     Traced,
     /// Some have none, such as a thread that has just started.
     Untraced,
-    /// A debugger or a coverage tool has at least one.
+    /// A debugger, a coverage tool or another tracer has at least one.
     Taken,
 }
 
@@ -61,10 +61,14 @@ impl Tracer {
         Tracer(threads::trace::<L>, monitoring::callback::<L>)
     }
 
+    fn is_monitoring(&self) -> bool {
+        monitoring::owner() == Some(self.1 as usize)
+    }
+
     fn status_of(&self, tracer: usize) -> Status {
         match tracer {
-            0 if monitoring::is_on() => Status::Traced,
-            0 => Status::Untraced,
+            0 if self.is_monitoring() => Status::Traced,
+            0 if monitoring::owner().is_none() => Status::Untraced,
             _ if tracer == self.0 as usize => Status::Traced,
             _ => Status::Taken,
         }
@@ -104,9 +108,10 @@ impl Tracer {
     }
 
     pub fn remove(&self, gil: &mut Gil) {
-        match has_monitoring(gil) {
-            true => monitoring::stop(gil),
-            false => threads::replace(gil, self.0 as usize, 0),
+        if self.is_monitoring() {
+            monitoring::stop(gil);
+        } else if !has_monitoring(gil) {
+            threads::replace(gil, self.0 as usize, 0);
         }
     }
 }

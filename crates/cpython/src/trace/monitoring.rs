@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_int, c_long};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
 use pyo3_ffi::{self as ffi, PyObject};
 
@@ -26,17 +26,18 @@ const EVENTS: [(&CStr, Option<Event>); 9] = [
     (c"RAISE", Some(Event::Exception)),
 ];
 
-/// It changes only with the GIL.
+/// They change only with the GIL. One tracer at a time has the tool, and is known by its callback's address.
 static TOOL: AtomicI32 = AtomicI32::new(NO_TOOL);
+static OWNER: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn is_on() -> bool {
-    TOOL.load(Ordering::Relaxed) != NO_TOOL
+pub(super) fn owner() -> Option<usize> {
+    (TOOL.load(Ordering::Relaxed) != NO_TOOL).then(|| OWNER.load(Ordering::Relaxed))
 }
 
 /// Registering a callback runs audit hooks.
 pub(super) fn start(_: &mut Gil, callback: ffi::PyCFunctionFast) -> Option<()> {
-    if is_on() {
-        return Some(());
+    if let Some(owner) = owner() {
+        return (owner == callback as usize).then_some(());
     }
     // SAFETY: the GIL is held, each format matches its arguments, and a function's definition is never freed.
     unsafe {
@@ -78,12 +79,17 @@ pub(super) fn start(_: &mut Gil, callback: ffi::PyCFunctionFast) -> Option<()> {
             event.get().integer()
         };
         let events: Option<i64> = EVENTS.iter().enumerate().map(register).sum();
-        if events.and_then(|events| set_events(tool, events as c_long)).is_none() {
-            release(tool);
-            return None;
-        }
         // A hook may have let another thread start meanwhile.
-        release(TOOL.swap(tool, Ordering::Relaxed));
+        if events
+            .filter(|_| owner().is_none())
+            .and_then(|events| set_events(tool, events as c_long))
+            .is_none()
+        {
+            release(tool);
+            return (owner() == Some(callback as usize)).then_some(());
+        }
+        TOOL.store(tool, Ordering::Relaxed);
+        OWNER.store(callback as usize, Ordering::Relaxed);
         Some(())
     }
 }
@@ -110,7 +116,7 @@ pub(super) unsafe extern "C" fn callback<L: Listener>(
             (to <= from && code.line(to) == code.line(from)).then_some(Event::Line)
         };
         // Up to 3.13, the next tool to have that id inherits the callbacks.
-        if is_on() {
+        if owner().is_some() {
             deliver::<L>(|| EVENTS.get(ffi::PyLong_AsSize_t(position))?.1.or_else(jumps_back_on_its_line));
         }
         ffi::Py_NewRef(ffi::Py_None())

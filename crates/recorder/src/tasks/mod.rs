@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use censuses::take_census;
 pub use checkpoints::{write_checkpoint, write_last_checkpoint};
-pub use helpers::{wait_for_censuses, wait_until_gil_is_unwanted};
+pub use helpers::{GilPermit, wait_for_censuses, wait_until_gil_is_unwanted};
 use sources::are_sources_wanted;
 pub use sources::read_sources;
 use whyoom_cpython::Gil;
