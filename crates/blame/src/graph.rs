@@ -38,6 +38,7 @@ pub(crate) fn culprit<'a>(
     let others = rivals.iter().filter_map(|rival| choose(seen, carrying_stores(seen, rival)));
     let carrier = Shortlist::of(own.into_iter().chain(others))
         .prefer(|found| !found.indirect || seen.saw(found.store.site))
+        .prefer(|found| !starts_afresh_each_step(seen, &found.store))
         // A state that feeds the loss is the cause even if a total of the losses shares its graph.
         .prefer(|found| is_state(&found.store))
         .any();
@@ -51,6 +52,18 @@ pub(crate) fn culprit<'a>(
         None if is_unplaced => Some((without_a_carrier(seen, holder)?, None)),
         None => None,
     }
+}
+
+/// Whether this is a variable that an inner loop carries along, and that every step first sets to something new.
+fn starts_afresh_each_step<'a>(seen: &Seen<'a>, store: &Store<'a>) -> bool {
+    let (Some(steps), Some(inner)) = (seen.step_loop, store.site.loops().next()) else { return false };
+    let resets = |bound: &Node<'a>| {
+        bound.loops().next() == Some(steps)
+            && bound.precedes(inner)
+            && bound.always_runs_before(inner)
+            && bound.given().is_some_and(|from| !from.node.dependencies().contains(&store.place))
+    };
+    store.how == How::Set && store.place.is(Kind::Name) && store.place.bindings().iter().any(resets)
 }
 
 /// The statements that add to the history that the holder has.

@@ -199,7 +199,7 @@ impl<'a> Holder<'a> {
 
     /// The position at which one object becomes many, or else the last.
     pub fn grows_at(&self) -> usize {
-        let factor = |at: &usize| self.objects[*at].count / self.objects[at - 1].count;
+        let factor = |at: &usize| self.factor(*at);
         let last_item = || self.objects.iter().rposition(|object| object.via == Reference::Item);
         let widest = (1..self.objects.len()).max_by_key(factor).filter(|at| factor(at) > 1);
         widest.or_else(last_item).unwrap_or(self.objects.len() - 1)
@@ -207,10 +207,19 @@ impl<'a> Holder<'a> {
 
     /// The first position at which a container has many items.
     pub fn first_many(&self) -> Option<usize> {
-        (1..self.objects.len()).find(|&at| {
-            self.objects[at].via == Reference::Item
-                && self.objects[at].count / self.objects[at - 1].count >= self.many_at(at)
-        })
+        (1..self.objects.len())
+            .find(|&at| self.objects[at].via == Reference::Item && self.factor(at) >= self.many_at(at))
+    }
+
+    /// How many objects are at this position for each one before. A table counts as one entry if only that leads on to
+    /// a hook table that grows, as an optimizer's state does through the one weight that is hooked.
+    fn factor(&self, at: usize) -> u64 {
+        let is_the_collector =
+            |pair: &[Object]| pair[0].via.is_hook_table() && pair[0].count == 1 && pair[1].count >= MANY;
+        match self.objects[at + 1..].windows(2).any(is_the_collector) {
+            true => 1,
+            false => self.objects[at].count / self.objects[at - 1].count,
+        }
     }
 
     /// How many of the objects at this position are many.

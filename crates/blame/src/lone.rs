@@ -61,6 +61,7 @@ pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'
     });
     let is_of_tensor = slice.is_tensor() && !is_dataset
         || is_held_itself
+        || slice.method_call().is_some_and(|call| call.name() == "numpy")
         || slice.value().is_some_and(Node::loads_checkpoint);
     let culprit =
         Culprit::of_rule(slice_kept::finding(slice, slice, is_array), Advice::CopyView { is_array });

@@ -56,7 +56,7 @@ fn link(word: &str) -> Link {
 
 /// Words such as `main/loader .dataset:Photos .rows ** 'image`. The root is `function/name`, a global's
 /// name, `module.name`, `?Type`, `&signal`, or `@name(link,link)` for a cycle. `**` is the item link at which one object becomes
-/// many, `*5` one at which it becomes five, and `:Type` gives a type.
+/// many, `*5` one at which it becomes five (of which one has a hook table), and `:Type` gives a type.
 fn parse(files: &[(String, String)], notation: &str) -> (HolderPath, Vec<String>, Vec<u64>) {
     let (words, types): (Vec<_>, Vec<_>) =
         notation.split(' ').map(|word| word.split_once(':').unwrap_or((word, ""))).unzip();
@@ -85,7 +85,15 @@ fn parse(files: &[(String, String)], notation: &str) -> (HolderPath, Vec<String>
     let factor = |word: &&str| {
         if *word == "**" { 100 } else { word.strip_prefix('*').and_then(|it| it.parse().ok()).unwrap_or(1) }
     };
-    let counts = (0..words.len()).map(|at| words[..=at].iter().map(factor).max().unwrap_or(1)).collect();
+    let counts = (0..words.len())
+        .map(|at| {
+            if words[at].ends_with("_hooks") && !words[..at].contains(&"**") {
+                1
+            } else {
+                words[..=at].iter().map(factor).rfind(|&count| count > 1).unwrap_or(1)
+            }
+        })
+        .collect();
     let links = words[1..].iter().map(|word| link(word)).collect();
     (HolderPath { root, links }, types.into_iter().map(String::from).collect(), counts)
 }
