@@ -157,7 +157,7 @@ fn rename_removed_hook(store: &Store<'_>) -> Option<(&'static str, Option<Vec<Ed
     (!removals.is_empty() && removals.iter().all(|it| old.contains(*it))).then_some((hook, edits))
 }
 
-/// `ids = HEADER` and then `ids += more`, where nothing changes `HEADER` by its own name.
+/// `ids = HEADER` and then `ids += more`, where nothing else changes or reads `HEADER`.
 fn copy_constant(statement: Node<'_>) -> Option<Culprit<'_>> {
     let extended = match statement.kind() {
         Kind::AugAssign => statement.child(Role::Target),
@@ -166,16 +166,16 @@ fn copy_constant(statement: Node<'_>) -> Option<Culprit<'_>> {
     let variable = extended.filter(|it| it.is(Kind::Name) && it.owner().is(Kind::Def))?;
     let mut given = variable.bindings().into_iter().filter_map(|it| it.under(Kind::Assign, Role::Target));
     let constant = given.next()?.value().filter(|_| given.next().is_none())?;
+    let mut others = [Kind::Name, Kind::Attribute]
+        .into_iter()
+        .flat_map(|kind| statement.project.named(kind, constant.name()));
     let is_constant = matches!(constant.kind(), Kind::Name | Kind::Attribute)
         && !constant.name().contains(char::is_lowercase)
         && constant
             .identities()
             .iter()
             .any(|it| it.is(Kind::List) && it.children().next().is_some() && it.function().is_none())
-        && !constant
-            .mentions()
-            .into_iter()
-            .any(|it| uses::adds(it) || it.is_written() && it.function().is_some());
+        && others.all(|it| it == constant || it.is_written() && it.function().is_none());
     let advice = Advice::CopyConstant { variable: variable.name().into(), constant: constant.excerpt() };
     is_constant.then(|| Culprit::new(statement, advice, Some(vec![constant.suffixed(".copy()")])))
 }
@@ -187,7 +187,11 @@ fn trim_in_loop<'a>(store: &Store<'a>) -> Option<(Node<'a>, Edit)> {
     let limit = statement.parent().filter(|it| it.is(Kind::If) && it.children().count() == 2)?;
     let drops_oldest = [format!("{list}.pop(0)"), format!("{list}.popleft()"), format!("del {list}[0]")];
     let test = limit.child(Role::Test).filter(|it| it.is(Kind::Test) && it.children().count() == 2)?;
-    let is_meant_as_limit = test.text().starts_with(&format!("len({list}) > "))
+    // With one entry for each test, it is a buffer that is still filling.
+    let adds_several =
+        store.how == How::Merge || store.site.loops().next().is_some_and(|it| !it.contains(limit));
+    let is_meant_as_limit = adds_several
+        && test.text().starts_with(&format!("len({list}) > "))
         && drops_oldest.iter().any(|it| it == statement.text())
         && limit.text().starts_with("if")
         && limit.role() != Role::Else

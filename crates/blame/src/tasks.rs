@@ -8,11 +8,14 @@ use crate::holder::{Holder, MANY, plain};
 use crate::seen::Seen;
 use crate::shortlist::Shortlist;
 
-/// What they wait for keeps them, so the line to change is the one that starts them.
+/// What they wait for keeps them, so the line to change is the one that starts them. A pool of workers that each
+/// collect much is another fault.
 pub(crate) fn unfinished<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let mut links = holder.path.links.iter().zip(holder.objects.iter().skip(1));
     let function = links.find_map(|(link, object)| match link {
-        Link::Variable { function, .. } if object.count >= MANY => Some(plain(function)),
+        Link::Variable { function, .. } if object.count >= MANY && holder.entries / object.count < MANY => {
+            Some(plain(function))
+        }
         _ => None,
     })?;
     let calls = seen.project.named(Kind::Def, function).flat_map(|def| def.callers());

@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{RwLock, RwLockWriteGuard};
 use std::time::Duration;
 
 use libc::{Elf64_Phdr, Elf64_Sym, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
@@ -23,7 +23,8 @@ const DT_RELACOUNT: usize = 0x6fff_fff9;
 /// Of a millisecond each. A listing takes less than one, unless its thread is preempted.
 const LISTING_WAITS: u32 = 500;
 
-static LISTING: Mutex<()> = Mutex::new(());
+/// Listings share it, since one of them may be inside a callback of the program's that the others wait for.
+static LISTING: RwLock<()> = RwLock::new(());
 
 /// `Elf64_Rela`.
 #[repr(C)]
@@ -67,9 +68,9 @@ pub fn libraries(wanted: impl Fn(&str, &Range<usize>) -> bool) -> Vec<Library> {
 
 /// Waits until no thread is listing libraries, and keeps them from it. glibc does not free the lock on its list in a forked
 /// child, which would then hang at its next import. The wait is limited, since that list's holder may be waiting for the caller.
-pub fn pause_listing() -> Option<MutexGuard<'static, ()>> {
+pub fn pause_listing() -> Option<RwLockWriteGuard<'static, ()>> {
     (0..LISTING_WAITS)
-        .find_map(|_| LISTING.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok())
+        .find_map(|_| LISTING.try_write().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok())
 }
 
 fn mappings() -> Vec<Mapping> {
@@ -105,7 +106,7 @@ fn mappings() -> Vec<Mapping> {
         }
         0
     }
-    let (_listing, mut found) = (LISTING.lock(), Vec::new());
+    let (_listing, mut found) = (LISTING.read(), Vec::new());
     // SAFETY: the callback matches the pointer that it is given.
     unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut found).cast()) };
     found

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{MutexGuard, Once};
+use std::sync::{Once, RwLockWriteGuard};
 
 use dlmalloc::Dlmalloc;
 use whyoom_evidence::{Exception, Source};
@@ -90,7 +90,7 @@ struct HeldLocks {
     _heap: Option<Guard<'static, Dlmalloc>>,
     _state: Option<Guard<'static, State>>,
     _patches: Option<Guard<'static, Vec<Patch>>>,
-    _listing: Option<MutexGuard<'static, ()>>,
+    _listing: Option<RwLockWriteGuard<'static, ()>>,
 }
 
 thread_local! {

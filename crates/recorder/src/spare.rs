@@ -5,13 +5,14 @@
 
 use std::alloc::Layout;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 /// Enough to finish the call that is under way and write a last checkpoint. Until then it is only addresses.
 const SIZE: usize = 64 << 20;
 
 static START: AtomicUsize = AtomicUsize::new(0);
 static USED: AtomicUsize = AtomicUsize::new(0);
+static WAS_NEEDED: AtomicBool = AtomicBool::new(false);
 
 pub fn set_aside() {
     let (access, kind) =
@@ -21,8 +22,8 @@ pub fn set_aside() {
     START.store(if start == libc::MAP_FAILED { 0 } else { start as usize }, Ordering::Relaxed);
 }
 
-pub fn is_in_use() -> bool {
-    USED.load(Ordering::Relaxed) > 0
+pub fn was_needed() -> bool {
+    WAS_NEEDED.load(Ordering::Relaxed)
 }
 
 #[inline]
@@ -35,6 +36,7 @@ pub fn has(block: *mut u8) -> bool {
 #[cold]
 pub fn take(layout: Layout) -> *mut u8 {
     crate::state::set_recording(false);
+    WAS_NEEDED.store(true, Ordering::Relaxed);
     let start = START.load(Ordering::Relaxed);
     let block = (start + USED.load(Ordering::Relaxed)).next_multiple_of(layout.align());
     let used = (block - start).saturating_add(layout.size());

@@ -133,6 +133,10 @@ impl Ledger {
         kind: BlockKind,
         when: When,
     ) {
+        // This table alone can outgrow the spare memory. The recording has stopped if it cannot grow.
+        if self.blocks.try_reserve(1).is_err() {
+            return;
+        }
         let site = self.account(stack, kind, when.step);
         let module = if module == 0 { 0 } else { self.module_index(module) };
         if let Some(missed) = self.blocks.insert(address, Block { size, site, module, born: self.clock }) {

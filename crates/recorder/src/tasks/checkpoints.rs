@@ -77,7 +77,7 @@ impl Checkpoint {
             state::set_recording(false);
             recorder.process.finished = true;
         }
-        if spare::is_in_use() {
+        if spare::was_needed() {
             recorder.add_gap(Gap::RecorderFailed);
         }
         // A helper process that never touched a tensor has nothing to tell.

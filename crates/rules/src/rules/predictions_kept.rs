@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     why: "Unless it is told otherwise, `Trainer.predict` keeps all that `predict_step` returns until the last batch, to \
           return it. A program that writes its results as it goes then holds the whole data set's as well.",
     spared: "A result that is used, or shown by a notebook; a `predict_step` that returns nothing; a callback that gets \
-             the results at the end; and programs that neither write from a callback nor have a `predict_step`.",
+             the results at the end; a strategy that spawns; and programs that neither write from a callback nor have a `predict_step`.",
     patch: "Passes `return_predictions=False`. Unsafe: a callback that is not in sight may read the list.",
     bad: r#"
 import lightning as L
@@ -45,14 +45,30 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         true => !project.mentions("callbacks"),
         false => steps.iter().all(gives_nothing),
     };
-    if calls.is_empty()
-        || is_spared()
-        || project.mentions("write_on_epoch_end")
-        || project.mentions(".predictions")
-    {
+    if calls.is_empty() || is_spared() || are_taken_at_the_end(project) || spawns(project) {
         return Vec::new();
     }
     calls.into_iter().map(finding).collect()
+}
+
+fn are_taken_at_the_end(project: &Project) -> bool {
+    // Lightning 1 gives them to this hook, as a last parameter.
+    let takes_them = |hook: Node| {
+        hook.all(Role::Parameter)
+            .last()
+            .is_some_and(|it| !["self", "pl_module", "module"].contains(&it.name()))
+    };
+    let mut intervals = project.named(Kind::Keyword, "write_interval").filter_map(Node::value);
+    project.mentions("write_on_epoch_end")
+        || project.mentions(".predictions")
+        || project.named(Kind::Def, "on_predict_epoch_end").any(takes_them)
+        || intervals.any(|it| it.name() != "batch")
+}
+
+/// With these strategies Lightning collects nothing.
+fn spawns(project: &Project) -> bool {
+    let mut strategies = project.named(Kind::Keyword, "strategy");
+    strategies.any(|it| ["spawn", "fork", "notebook"].iter().any(|word| it.text().contains(word)))
 }
 
 fn is_lightning_trainer(object: Node<'_>) -> bool {

@@ -3,7 +3,7 @@
 use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Role};
 
-use super::need::{decides_about_gradients, gives_graph};
+use super::need::{decides_about_gradients, gives_graph, keeps_history};
 use crate::Fix;
 use crate::rules::Finding;
 
@@ -40,6 +40,7 @@ pub(super) fn finding(steps: Node<'_>) -> Option<Finding<'_>> {
     };
     let is_wasteful = backward.iter().all(is_only_in_training)
         && evaluates_too(mode)
+        && !pass.dependents(keeps_history).iter().any(|it| it.is_backward() && !is_only_in_training(it))
         && !chain.into_iter().any(may_be_switched)
         && !model.may_be_frozen()
         && gives_graph(pass)
