@@ -434,3 +434,17 @@ def test_a_loops_variable_over_the_holder_is_no_second_leak(shop):
     """
     [finding] = shop.diagnose(START + program.replace("\n        ", "\n    ")).report["findings"]
     assert "totals" in finding["holder"] and finding["blame_basis"] == "observed"
+
+
+@pytest.mark.parametrize(("capacity", "verdict"), [(400, "healthy"), (10**9, "problem")])
+def test_a_list_that_is_filling_is_judged_by_its_capacity(shop, capacity, verdict):
+    program = f"""
+    replay = []
+    for step in range(160):
+        replay.append(make())
+        if len(replay) > {capacity}:
+            replay.pop(0)
+    """
+    done = shop.diagnose(START + program)
+    assert done.report["verdict"] == verdict, done.stderr
+    assert f"at {capacity:,} items" in " ".join(done.stderr.split())

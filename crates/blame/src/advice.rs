@@ -17,6 +17,12 @@ pub enum Advice {
         container: String,
         line: u32,
     },
+    /// The program keeps it to `limit` entries, which is `items` if the source shows the number.
+    LowerCapacity {
+        container: String,
+        limit: String,
+        items: Option<u64>,
+    },
     /// The `if` on this line is meant to keep it to a length, and takes out only one entry.
     TrimInLoop {
         container: String,

@@ -7,7 +7,7 @@ use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Identity, Reference};
 use crate::matching::Match;
-use crate::{caches, graph, parts, queues, unread, uses, window};
+use crate::{caches, capacity, graph, parts, queues, unread, uses, window};
 
 /// Enough for a cache to serve repeated keys and for a queue to keep its reader busy, and few enough
 /// to hold large values.
@@ -19,6 +19,8 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
         queues::advise(store, container)
     } else if let Some(culprit) = copy_constant(store.site.statement()) {
         return culprit;
+    } else if let Some(advice) = capacity::advise(found) {
+        (advice, None)
     } else if store.value.is_adder_callback() {
         (Advice::KeepLess { container }, None)
     } else if let Some((metric, edits)) = reset_after_reading(found) {

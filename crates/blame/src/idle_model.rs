@@ -32,6 +32,18 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     if !is_its_own {
         return None;
     }
+    let method = write.scope();
+    if !reads.is_empty() && reads.iter().all(|read| read.scope() == method && write.precedes(*read)) {
+        let edits = method.all(Role::Body).last()?.finished_with(&format!("del {}", write.text()));
+        let is_always_made =
+            write.statement().parent() == Some(method) && method.walk().all(|it| !it.is(Kind::Return));
+        let advice = Advice::DeleteFinishedAttributes {
+            attributes: write.excerpt(),
+            names: vec![write.name().into()],
+        };
+        let is_run = reads.iter().any(|read| read.role() == Role::Callee);
+        return (is_always_made && is_run).then(|| Culprit::new(write.statement(), advice, edits));
+    }
     // Each use, as seen from the function that goes on to run the steps.
     let mut uses = Vec::new();
     for read in reads.into_iter().filter(|read| read.scope() != write.scope()) {

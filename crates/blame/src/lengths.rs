@@ -56,7 +56,7 @@ pub(crate) fn head_read<'a>(list: Node<'a>, site: Node<'a>) -> Option<Length<'a>
 }
 
 /// Whether the source gives this setting nothing but numbers above zero.
-fn is_always_count(setting: Node<'_>) -> bool {
+pub(crate) fn is_always_count(setting: Node<'_>) -> bool {
     // A dataclass's field, and a parameter that `**options` may fill, can be given anything out of sight.
     let may_be_other = |value: &Node| match value.parent().filter(|_| value.is(Kind::Param)) {
         Some(def) => def.callers().is_empty() || def.callers().into_iter().any(Node::unpacks_arguments),
@@ -71,7 +71,7 @@ fn is_always_count(setting: Node<'_>) -> bool {
 }
 
 /// The values that this expression is given, if all are written as whole numbers.
-fn written_numbers(expression: Node<'_>) -> Option<Vec<u64>> {
+pub(crate) fn written_numbers(expression: Node<'_>) -> Option<Vec<u64>> {
     let is_traced = |node: &Node| {
         matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute) && node.identities().len() > 1
     };

@@ -8,6 +8,7 @@ mod batches;
 mod best;
 mod broadcast;
 mod caches;
+mod capacity;
 mod checkpoints;
 mod containers;
 mod cycle;

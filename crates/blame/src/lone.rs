@@ -24,6 +24,20 @@ pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'
     };
     let mut slices: Vec<_> =
         bindings.clone().flat_map(|binding| binding.dependencies()).filter(is_slice).collect();
+    // A weight's way through its optimizer has no names of the program's.
+    if slices.is_empty() && holder.objects.last().is_some_and(|it| it.type_name == "Parameter") {
+        let given = seen.project.calls_of(&["Parameter"]).into_iter().filter_map(|it| it.positional(0));
+        let is_cut = |it: &Node| {
+            it.is(Kind::Subscript)
+                && it.may_run()
+                && it.child(Role::Index).is_some_and(|it| it.is(Kind::Slice))
+        };
+        let slice = Shortlist::of(given.filter(is_cut)).sole()?;
+        return Some(Culprit::of_rule(
+            slice_kept::finding(slice, slice, false),
+            Advice::CopyView { is_array: false },
+        ));
+    }
     slices.sort();
     slices.dedup();
     let slice = *slices.first()?;

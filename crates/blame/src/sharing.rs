@@ -34,10 +34,20 @@ pub(crate) fn may_be_kept(read: Node<'_>) -> bool {
         let is_known = is_new(call) || call.is_call(api::SAME_OBJECT) || call.name().ends_with('_');
         !is_known && (call.under(Kind::Effect, Role::Value).is_some() || !call.targets().is_empty())
     };
+    // One of torch's layers saves its input only for a backward pass.
+    let only_computes = |call: Node| {
+        let made = call.callee().map(Node::identities).unwrap_or_default();
+        let mut layers = made.iter().filter(|it| it.is(Kind::Call)).peekable();
+        layers.peek().is_some()
+            && layers.all(|it| it.comes_from(&["torch.nn"]) && it.name() != "Sequential")
+            && call.gradients_are_off()
+    };
     sharers(read).any(|node| {
         matches!(node.kind(), Kind::Return | Kind::Yield)
             || node.is_written() && (!node.is(Kind::Name) || !read.scope().contains(node.owner()))
-            || node.passed_to().is_some_and(|call| !is_new(call) && !call.is_call(ITERATORS))
+            || node
+                .passed_to()
+                .is_some_and(|call| !is_new(call) && !call.is_call(ITERATORS) && !only_computes(call))
             || node.method_call().is_some_and(may_register)
             || node.scope() != read.scope()
     })

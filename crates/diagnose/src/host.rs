@@ -146,6 +146,7 @@ pub fn find(cx: &Context, results: &mut Results) {
             .map(|found| vec![found])
             .or_else(|| into_holes(cx))
             .or_else(|| in_earlier_stage(cx))
+            .or_else(|| under_teeth(cx))
             .unwrap_or_default()
     };
     for (mut finding, trend) in found {
@@ -241,6 +242,12 @@ fn into_holes(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
     by_holders(cx, &growth_in_use(cx).filter(|used| used.bytes >= GROWTH)?, IN_USE)
 }
 
+/// The heap swells and shrinks with each evaluation, and a few such teeth can hide that objects pile up all the while.
+fn under_teeth(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
+    let measure: Measure = |sample| sample.anonymous;
+    by_holders(cx, &trend::beneath(beyond_tensors(cx, measure)).filter(|it| it.bytes >= GROWTH)?, measure)
+}
+
 /// Growth that stopped only because its training loop ended, as a first stage's does, has not levelled off.
 fn in_earlier_stage(cx: &Context) -> Option<Vec<(Finding, Trend)>> {
     let mut stages =
@@ -291,7 +298,8 @@ fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Find
                 leak::of_objects(cx, holder, later),
                 Trend { bytes: scale(trend.bytes, part), per_step: trend.per_step * part, ..*trend },
             );
-            let limit = Limit::of(holder, holders::host_bytes, trend.bytes, room(cx));
+            let limit =
+                Limit::of(finding.advice.as_ref(), holder, holders::host_bytes, trend.bytes, room(cx));
             leak::amend(&mut finding, |leak| leak.limit = limit);
             match found.iter_mut().find(|(other, _)| other.blamed_at() == finding.blamed_at()) {
                 Some((_, sum)) => {

@@ -83,9 +83,7 @@ pub fn of_track(track: &Track, end: Step) -> Option<Trend> {
 
 /// The trend of samples of resident memory.
 pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend> {
-    let settled = samples.into_iter().filter(|(step, _)| *step >= WARM_UP);
-    let points: Vec<Point> =
-        settled.map(|(step, value)| Point { step, value, low: value, high: value }).collect();
+    let points = settled(samples);
     let (first, later) = points.split_first()?;
     let end = later.last()?.step;
     let trend = of_points(*first, later, end, Precision::Noisy)?;
@@ -102,6 +100,24 @@ pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Tr
     } else {
         trend
     })
+}
+
+/// The growth of what samples never give back, if that is over twice the most that they ever did.
+pub fn beneath(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend> {
+    let points = settled(samples);
+    let (first, later) = points.split_first()?;
+    let fall = |high: &mut Bytes, point: &Point| {
+        *high = point.value.max(*high);
+        Some(*high - point.value)
+    };
+    let deepest = points.iter().scan(0, fall).max()?;
+    steady(*first, later, later.last()?.step, Precision::Noisy)
+        .filter(|trend| trend.shape == Shape::Growing && trend.bytes / 2 > deepest)
+}
+
+fn settled(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Vec<Point> {
+    let settled = samples.into_iter().filter(|(step, _)| *step >= WARM_UP);
+    settled.map(|(step, value)| Point { step, value, low: value, high: value }).collect()
 }
 
 fn of_points(first: Point, later: &[Point], end: Step, precision: Precision) -> Option<Trend> {
@@ -280,6 +296,15 @@ mod tests {
             assert_eq!(shape(steps, |step| step + step % epoch * 2), Some(Shape::Growing), "under teeth");
             assert_eq!(shape(steps, |step| step.saturating_sub(steps * 3 / 4)), Some(Shape::Growing), "late");
         }
+    }
+
+    #[test]
+    fn growth_shows_beneath_a_tooth_that_is_large_only_at_first() {
+        let swells = |step: Step| if step % 35 > 30 { 36 } else { 0 };
+        let samples = |rate: Step| (0..135).map(move |step| (step, (400 + rate * step + swells(step)) << 20));
+        assert!(beneath(samples(1)).is_some_and(|trend| (120..140).contains(&(trend.bytes >> 20))));
+        assert_eq!(beneath(samples(0)), None);
+        assert_eq!(beneath((0..135).map(|step| (step, (step % 70) << 20))), None, "two epochs' collections");
     }
 
     #[test]

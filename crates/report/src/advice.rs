@@ -8,6 +8,7 @@ use crate::names::Names;
 pub fn label(advice: &Advice) -> &'static str {
     match advice {
         KeepLess { .. } | CollectLess | RemoveEachEntry { .. } | TrimInLoop { .. } => "stored here, and kept",
+        LowerCapacity { .. } => "stored here, until the list is full",
         CancelTasks { .. } => "started here, and not finished",
         CopyConstant { .. } => "extended in place here",
         UnlinkPrevious { .. } | DropFutures { .. } | DropClosures { .. } => "stored here, and kept",
@@ -103,6 +104,9 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         CollectLess => format!("keep less in this list: {KEEP_LESS}"),
         RemoveEachEntry { container, line } => format!(
             "{} gains more entries than line {line} takes out: remove each one once it is used", code(container)),
+        LowerCapacity { container, limit, .. } => format!(
+            "{} is still filling, and stops at {} entries: if so many will not fit, lower that or store less in each",
+            code(container), code(limit)),
         TrimInLoop { container, line } => format!(
             "line {line} takes one entry out of {} where several were added: make it a `while`; what reads them all \
              then gets only as many as that limit", code(container)),

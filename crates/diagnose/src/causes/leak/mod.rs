@@ -129,7 +129,8 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     for candidate in all.iter().take(MOST_HOLDERS) {
         let (trend, mut finding) = (candidate.trend(), holder::of_tensors(cx, memory, candidate));
         growth::set(&mut finding, trend);
-        let limit = Limit::of(&candidate.holder, holders::block_bytes, trend.bytes, room);
+        let limit =
+            Limit::of(finding.advice.as_ref(), &candidate.holder, holders::block_bytes, trend.bytes, room);
         amend(&mut finding, |leak| {
             (leak.limit, leak.released_later) = (limit.filter(|limit| !limit.fits), candidate.was_released());
         });

@@ -16,7 +16,7 @@ fn harmless(recording: Recording) -> Option<Harmless> {
     let all = candidates(&cx, memory);
     let cause = holder::of_tensors(&cx, memory, &all[0]).cause();
     let (candidate, trend) = (&all[0], all[0].trend());
-    let limit = Limit::of(&candidate.holder, holders::block_bytes, trend.bytes, room(&cx, memory));
+    let limit = Limit::of(None, &candidate.holder, holders::block_bytes, trend.bytes, room(&cx, memory));
     harmless::Growth { cx: &cx, memory, candidate, all: &all, cause, trend, limit }.harmless()
 }
 
