@@ -190,7 +190,7 @@ def test_a_thread_that_ends_before_it_is_traced_is_not_put_down_to_its_start(sho
 
 
 def test_native_threads_that_enter_python_during_the_watch_do_no_harm(shop):
-    # The autograd engine's threads do this for each hook. Each time, the thread makes its state without the GIL.
+    # Each makes its thread state without the GIL.
     shop.write(
         "train.py",
         START
