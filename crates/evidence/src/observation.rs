@@ -61,6 +61,10 @@ impl HolderPath {
             (Root::Local { function, file, name, .. }, Root::Local { function: f, file: p, name: n, .. }) => {
                 (function, file, name) == (f, p, n)
             }
+            // Python deletes the script's `__file__` when it ends, which may be before a census.
+            (Root::Global { module, file, name }, Root::Global { module: m, file: p, name: n }) => {
+                (module, name) == (m, n) && (file == p || file.is_empty() || p.is_empty())
+            }
             (root, other) => root == other,
         };
         same_root && self.links.starts_with(&start.links)
@@ -82,6 +86,15 @@ mod tests {
     fn path(line: u32, links: &[Link]) -> HolderPath {
         let root = Root::Local { function: "main".into(), file: "a.py".into(), line, name: "kept".into() };
         HolderPath { root, links: links.to_vec() }
+    }
+
+    #[test]
+    fn a_global_is_the_same_once_its_script_has_ended() {
+        let of = |file: &str| HolderPath {
+            root: Root::Global { module: "__main__".into(), file: file.into(), name: "kept".into() },
+            links: vec![Link::Item],
+        };
+        assert!(of("").starts_with(&of("a.py")) && !of("b.py").starts_with(&of("a.py")));
     }
 
     #[test]
