@@ -194,6 +194,13 @@ impl Program {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
     }
 
+    /// Whether this line is a simple statement that reads the variable.
+    pub fn reads(&self, frame: &Frame, variable: &str) -> bool {
+        let line =
+            self.project().statement_at(&frame.file, frame.line).filter(|it| it.child(Role::Body).is_none());
+        line.is_some_and(|line| line.find(variable).any(|it| it.is(Kind::Name) && !it.is_written()))
+    }
+
     /// Whether this line makes an empty tensor that its function neither returns nor copies into, as it would a growing buffer.
     pub fn starts_blank(&self, frame: &Frame) -> bool {
         let line = self.project().statement_at(&frame.file, frame.line).filter(|it| it.is(Kind::Assign));

@@ -140,8 +140,7 @@ fn unused_history<'a>(seen: &Seen<'a>, rare: usize) -> Option<Culprit<'a>> {
         let code = || statement.reach().into_iter().flat_map(Node::walk);
         let is_needed = |node: Node<'a>| {
             let is_own = statement.contains(node);
-            // A variable of a function that it calls matters only through what that returns or stores.
-            let outlives = |place: &Node| is_own || !place.is(Kind::Name) || place.owner() != place.scope();
+            let outlives = |place: &Node| is_own || !is_private(*place);
             let mut places = node.stores().into_iter().map(|store| store.place.outermost()).filter(outlives);
             node.is_backward()
                 || api::ABOUT_GRADIENTS.contains(&node.name())
@@ -164,6 +163,24 @@ fn unused_history<'a>(seen: &Seen<'a>, rare: usize) -> Option<Culprit<'a>> {
     let statement = *seen.allocating.first()?.iter().take(rare).rfind(is_unused)?;
     let edits = without_gradients(statement);
     (!statement.gradients_are_off()).then(|| Culprit::new(statement, Advice::ComputeWithoutGradients, edits))
+}
+
+/// Whether this is a function's variable, or a part of an object that it has just made. Those matter only through what
+/// it returns or stores.
+fn is_private(place: Node<'_>) -> bool {
+    let base = place.path().base;
+    let is_new = |it: &Node| {
+        it.scope() == place.scope()
+            && it.callee().and_then(Node::definition).is_some_and(|it| it.is(Kind::Class))
+    };
+    match base.is_self() {
+        true => place.scope().name() == "__init__",
+        false => {
+            let is_made_here =
+                || base.bindings().iter().all(|it| it.given().is_some_and(|from| is_new(&from.node)));
+            base.is(Kind::Name) && base.owner() == place.scope() && (base == place || is_made_here())
+        }
+    }
 }
 
 pub(crate) fn without_gradients(statement: Node<'_>) -> Option<Vec<Edit>> {

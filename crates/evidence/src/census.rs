@@ -113,6 +113,12 @@ pub struct Shape {
     pub sizes: Vec<i64>,
 }
 
+impl Shape {
+    pub fn elements(&self) -> u64 {
+        self.sizes.iter().fold(1, |all, size| all.saturating_mul(size.unsigned_abs()))
+    }
+}
+
 impl fmt::Display for Shape {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}{:?}", self.dtype, self.sizes)

@@ -163,6 +163,20 @@ fn a_graph_is_left_unbuilt_only_if_no_backward_pass_can_use_it() {
 }
 
 #[test]
+fn a_result_object_is_not_the_one_that_training_backpropagates() {
+    let is_patched = |made: &str| {
+        let text = format!(
+            "import torch\nclass Output:\n    def __init__(self):\n        self.loss = 0\nshared = Output()\n\
+             def decode(x):\n    result = {made}\n    result.loss += net(x).sum()\n    return result\n\
+             for x in loader:\n    out = decode(x)\n    if rare():\n        print(decode(many).loss.item())\n    \
+             out.loss.backward()"
+        );
+        added(&text, Symptom::History { rare: 2 }, &["+= net", "print("]).is_some()
+    };
+    assert_eq!(["Output()", "shared"].map(is_patched), [true, false]);
+}
+
+#[test]
 fn chunks_are_offered_where_the_run_saw_no_history() {
     let text = "import torch\ndef nearest(a):\n    return torch.cdist(a, a).argmin(1)";
     let is_patched = |requires_grad| {

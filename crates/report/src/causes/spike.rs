@@ -12,11 +12,12 @@ pub fn words(spike: &Spike, subject: &Subject) -> Words {
         true => format!("{}: that step needed at least {peak}", subject.ran_out(&spike.when)),
         false => format!("{} peaks at {peak} {}", subject.finding.memory, subject.when(&spike.when)),
     };
+    let tensor = spike.odd_tensor.as_ref().map(odd_tensor).or_else(|| operands(spike));
     Words {
         title: "spike",
         summary: format!("{high}, against {usual} in a usual step"),
         tells_failure: failed,
-        details: [recurrence(spike)].into_iter().chain(spike.odd_tensor.as_ref().map(odd_tensor)).collect(),
+        details: [Some(recurrence(spike)), lines(spike, subject), tensor].into_iter().flatten().collect(),
         label: match spike.origin {
             Origin::OtherCode => "this is not part of the usual step",
             Origin::Collection(_) => "all that an evaluation has collected is copied here",
@@ -52,6 +53,22 @@ fn recurrence(spike: &Spike) -> String {
             number(first)
         ),
     }
+}
+
+fn lines(spike: &Spike, subject: &Subject) -> Option<String> {
+    let each = spike
+        .makeup
+        .lines
+        .iter()
+        .map(|(at, bytes)| format!("{} from {}", size(*bytes), subject.names.at(at)));
+    let each = Vec::from_iter(each);
+    (!each.is_empty()).then(|| format!("The peak had {}.", each.join(", ")))
+}
+
+fn operands(spike: &Spike) -> Option<String> {
+    let each =
+        Vec::from_iter(spike.makeup.operands.iter().map(|it| format!("`{}` was {}", it.name, it.shape)));
+    (!each.is_empty()).then(|| format!("There {}.", each.join(", and ")))
 }
 
 fn odd_tensor(tensor: &OddTensor) -> String {

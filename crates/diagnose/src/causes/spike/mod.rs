@@ -1,7 +1,9 @@
 //! `spike`: one step that rises far above the usual step, and comes down again.
 
+mod makeup;
 mod origin;
 
+pub use makeup::Makeup;
 pub(super) use origin::symptom_on;
 use origin::{odd_tensor, with_blame};
 use whyoom_evidence::{
@@ -38,6 +40,10 @@ const MAIN_SHARE: f64 = 0.75;
 /// So did one with this part, if what was allocated last is under the other.
 const LARGE_SHARE: f64 = 0.25;
 const TOPPING_SHARE: f64 = 0.02;
+/// Sequences are padded to the longest of their batch. A length within this factor of the usual one is put down to
+/// that, if the batch is so many times larger.
+const PADDING: f64 = 2.0;
+const PADDED_BATCHES: i64 = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spike {
@@ -51,6 +57,7 @@ pub struct Spike {
     /// Whether it evaluates a model with gradients on.
     pub builds_history: bool,
     pub odd_tensor: Option<OddTensor>,
+    pub makeup: Makeup,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,11 +98,17 @@ pub struct OddTensor {
 }
 
 impl OddTensor {
-    /// The odd and the usual size of the batch, if the shapes differ in nothing else.
+    /// The odd and the usual size of the batch, if the shapes differ in nothing else, or only as padding makes them.
     pub fn batches(&self) -> Option<(i64, i64)> {
         let ((odd, rest), (usual, usual_rest)) =
             (self.odd.shape.sizes.split_first()?, self.usual.shape.sizes.split_first()?);
-        (rest == usual_rest).then_some((*odd, *usual))
+        let per_sample = |it: &Variable, batch: i64| share(it.shape.elements(), batch.unsigned_abs());
+        let differences = rest.iter().zip(usual_rest).filter(|(size, usual)| size != usual).count();
+        let longer = per_sample(&self.odd, *odd) / per_sample(&self.usual, *usual);
+        let is_padded = differences == 1
+            && *odd / PADDED_BATCHES >= *usual
+            && (1.0 / PADDING..=PADDING).contains(&longer);
+        (differences == 0 || is_padded).then_some((*odd, *usual))
     }
 }
 
@@ -238,6 +251,7 @@ fn evaluation_with_history(cx: &Context, memory: &Memory) -> Option<Finding> {
         origin: Origin::OtherCode,
         builds_history: false,
         odd_tensor: None,
+        makeup: Makeup::default(),
     };
     Some(with_blame(cx, memory, spike, summit.stack)).filter(builds_history)
 }
@@ -269,6 +283,7 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
         origin: Origin::LargeInput,
         builds_history: false,
         odd_tensor: odd_tensor(cx, census),
+        makeup: summit.map(|summit| Makeup::of(cx, summit, census, tallest.rise())).unwrap_or_default(),
     };
     Some(with_blame(cx, memory, spike, stack))
 }
@@ -290,6 +305,7 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
     let floor = memory.timeline.iter().rfind(|span| span.step < when.step).map_or(0, |span| span.floor);
     let lasting = cx.workspaces(memory, when.step.saturating_sub(1));
     let needed = total([cx.without_workspaces(&oom.moment), lasting, oom.requested]);
+    let census = cx.census(Occasion::OutOfMemory).filter(|it| it.step == when.step);
     let spike = Spike {
         when: when.clone(),
         peak: needed,
@@ -297,7 +313,8 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
         recurrence: Recurrence::Failed,
         origin: Origin::LargeInput,
         builds_history: false,
-        odd_tensor: odd_tensor(cx, cx.census(Occasion::OutOfMemory).filter(|it| it.step == when.step)),
+        odd_tensor: odd_tensor(cx, census),
+        makeup: Makeup::of(cx, &oom.moment, census, needed.saturating_sub(floor)),
     };
     (share(needed.saturating_sub(floor), usual) >= FAILED_RISE_RATIO)
         .then(|| with_blame(cx, memory, spike, oom.moment.stack))

@@ -27,8 +27,6 @@ const LAYER_BLOCKS: usize = 3;
 const NEARLY_ALL: f64 = 0.9;
 
 pub fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {
-    let elements =
-        |variable: &Variable| variable.shape.sizes.iter().fold(1.0, |all, &size| all * size as f64);
     let usual = &cx.census(Occasion::Usual)?.variables;
     census?.variables.iter().find_map(|odd| {
         let is_counterpart = |other: &&Variable| other.name == odd.name && other.function == odd.function;
@@ -36,7 +34,7 @@ pub fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {
             .iter()
             .find(is_counterpart)
             .filter(|other| other.shape.sizes.len() == odd.shape.sizes.len())?;
-        (elements(odd) >= ODD_ELEMENTS * elements(other))
+        (share(odd.shape.elements(), other.shape.elements()) >= ODD_ELEMENTS)
             .then(|| OddTensor { odd: odd.clone(), usual: other.clone() })
     })
 }
@@ -119,8 +117,7 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let is_spread = is_spread_over_layers(cx, memory, &spike);
     let without_history = || {
         let own: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();
-        let rare =
-            own.iter().rposition(is_rare).filter(|_| leaves_at.is_some() && usual_batch.is_none())? + 1;
+        let rare = own.iter().rposition(is_rare).filter(|_| leaves_at.is_some())? + 1;
         let all = census.map_or(&[][..], |census| &census.holdings);
         let history = total(all.iter().filter(|it| holders::is_history(it)).map(holders::block_bytes));
         let is_history = share(history, total(all.iter().map(holders::block_bytes))) >= HISTORY_SHARE;
@@ -131,6 +128,7 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         ((is_history || is_spread) && is_direct)
             .then(|| symptom_on(cx, Symptom::History { rare }, stack, &own))?
     };
+    let has_history = usual_batch.is_some() && without_history().is_some();
     let mut blame = leaves_at.or(enters_at).map(|frame| cx.blame_frame(frame));
     // No one layer's line is then the one to change.
     let blame_call = |answer: &Answer| {
@@ -141,9 +139,10 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let (advice, patch) = in_batches
         .or(without_grad)
         .or_else(in_chunks)
-        .or_else(|| without_history().inspect(blame_call))
+        .or_else(|| usual_batch.is_none().then(without_history)?.inspect(blame_call))
         .map(|answer| (answer.advice, answer.patch))
         .unzip();
+    spike.builds_history |= has_history;
     Finding {
         bytes: Some(spike.peak.saturating_sub(spike.usual_peak)),
         allocated_at: cx.line_of(stack),

@@ -1,5 +1,5 @@
-use whyoom_evidence::Share;
 use whyoom_evidence::units::MIB;
+use whyoom_evidence::{Census, Shape, Share};
 
 use super::*;
 use crate::fixtures::Recording;
@@ -200,4 +200,51 @@ fn steps_that_become_tall_and_stay_so_are_no_spike() {
         (diagnosis.findings.len(), diagnosis.notes.iter().any(|note| matches!(note, Note::HighStep { .. })))
     };
     assert_eq!([40, 24].map(with), [(0, true), (1, false)]);
+}
+
+#[test]
+fn a_spike_names_the_lines_that_made_it_and_the_tensors_that_they_read() {
+    let source = "import torch\n\n\n\nsmall = a.sum()\npairs = a[:, None] - b\nloss = pairs.pow(2)\n";
+    let mut recording = rising_in("torch/functional.py", "cdist").with_source(source);
+    let (small, squares) = (recording.stack(5), recording.stack(7));
+    let shares = &mut recording.memory().summit.as_mut().unwrap().shares;
+    shares[0].bytes = 70 * MIB;
+    shares.push(Share { stack: small, bytes: 500 * MIB, carried: 499 * MIB });
+    shares.push(Share { stack: squares, bytes: 129 * MIB, carried: 0 });
+    let variable = |name: &str, rows| Variable {
+        function: "<module>".into(),
+        name: name.into(),
+        shape: Shape { dtype: "float32".into(), sizes: vec![rows, 8] },
+        ..Variable::default()
+    };
+    let variables = vec![variable("a", 900), variable("data", 90_000), variable("b", 5000)];
+    recording.process().censuses.push(Census {
+        occasion: Occasion::Peak,
+        step: 21,
+        variables,
+        ..Census::default()
+    });
+    let Problem::Spike(Spike { makeup, .. }) = recording.diagnosis().findings.remove(0).problem else {
+        panic!()
+    };
+    assert_eq!(
+        Vec::from_iter(makeup.lines.iter().map(|(at, bytes)| (at.line, bytes / MIB))),
+        [(7, 129), (6, 70)]
+    );
+    assert_eq!(makeup.operands, [variable("b", 5000), variable("a", 900)]);
+}
+
+#[test]
+fn a_far_larger_batch_may_be_padded_to_another_length() {
+    let batches = |odd: [i64; 2]| {
+        let with = |sizes: [i64; 2]| Variable {
+            shape: Shape { sizes: sizes.into(), ..Shape::default() },
+            ..Variable::default()
+        };
+        OddTensor { odd: with(odd), usual: with([16, 31]) }.batches()
+    };
+    assert_eq!(
+        [[32, 31], [320, 40], [32, 40], [320, 400]].map(batches),
+        [Some((32, 16)), Some((320, 16)), None, None]
+    );
 }
