@@ -48,7 +48,7 @@ pub(crate) fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
         (Advice::AddOnlyWithGradients { container }, Some(edits))
     } else if let Some(culprit) = caches::advise(found).or_else(|| drop_what_is_not_read(found)) {
         return culprit;
-    } else if let Some((limit, edit)) = trim_in_loop(store) {
+    } else if let Some((limit, edit)) = capacity::trim_in_loop(store) {
         (Advice::TrimInLoop { container, line: limit.line() }, Some(vec![edit]))
     } else if let Some((summary, edits)) = clear_each_epoch(store) {
         (Advice::ClearEachEpoch { container, summary: summary.into() }, Some(edits))
@@ -180,28 +180,6 @@ fn copy_constant(statement: Node<'_>) -> Option<Culprit<'_>> {
         && others.all(|it| it == constant || it.is_written() && it.function().is_none());
     let advice = Advice::CopyConstant { variable: variable.name().into(), constant: constant.excerpt() };
     is_constant.then(|| Culprit::new(statement, advice, Some(vec![constant.suffixed(".copy()")])))
-}
-
-/// `if len(kept) > limit: kept.pop(0)`, the only removal, and the edit that makes it a loop.
-fn trim_in_loop<'a>(store: &Store<'a>) -> Option<(Node<'a>, Edit)> {
-    let [removal] = store.place.removals()[..] else { return None };
-    let (list, statement) = (store.place.text(), removal.statement());
-    let limit = statement.parent().filter(|it| it.is(Kind::If) && it.children().count() == 2)?;
-    let drops_oldest = [format!("{list}.pop(0)"), format!("{list}.popleft()"), format!("del {list}[0]")];
-    let test = limit.child(Role::Test).filter(|it| it.is(Kind::Test) && it.children().count() == 2)?;
-    // With one entry for each test, it is a buffer that is still filling.
-    let adds_several =
-        store.how == How::Merge || store.site.loops().next().is_some_and(|it| !it.contains(limit));
-    let is_meant_as_limit = adds_several
-        && test.text().starts_with(&format!("len({list}) > "))
-        && drops_oldest.iter().any(|it| it == statement.text())
-        && limit.text().starts_with("if")
-        && limit.role() != Role::Else
-        && store.site.precedes(limit)
-        && store.site.scope() == limit.scope();
-    let start = limit.span().start;
-    let edit = Edit { file: limit.file_index(), span: start..start + "if".len(), text: "while".into() };
-    is_meant_as_limit.then_some((limit, edit))
 }
 
 /// `kept = torch.cat([kept, new])[:, -n:]`

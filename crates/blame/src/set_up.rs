@@ -6,7 +6,7 @@ use whyoom_source::{Kind, Node, Role};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Reference};
 use crate::seen::Seen;
-use crate::sharing::{is_new, may_be_kept, sharers};
+use crate::sharing::{is_new, may_be_kept, receiving_parameter, sharers};
 use crate::{sight, uses};
 
 /// What PyTorch's own datasets read.
@@ -128,15 +128,9 @@ fn only_runs_each(models: Node<'_>) -> bool {
         model
             .is_some_and(|it| it.reads().iter().all(|it| it.role() == Role::Callee && it.gradients_are_off()))
     };
-    let parameter = models.passed_to().and_then(|call| {
-        let [function] = call.targets()[..] else { return None };
-        let mut parameters =
-            function.all(Role::Parameter).filter(|_| function.results(Kind::Yield).is_empty());
-        parameters.find(|it| it.argument_in(call) == Some(models))
-    });
     let is_lazy =
         |read: &Node| read.ancestors().any(|it| matches!(it.kind(), Kind::Generator | Kind::Lambda));
-    parameter.is_some_and(|it| {
+    receiving_parameter(models).is_some_and(|it| {
         it.reads().iter().all(|read| read.scope() == it.scope() && runs_each(read) && !is_lazy(read))
     })
 }

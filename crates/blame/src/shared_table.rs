@@ -72,6 +72,6 @@ fn parameters_given(argument: Node<'_>) -> Option<Vec<Node<'_>>> {
         let stages = call.project.every(Kind::Def).filter(is_stage);
         return Some(stages.filter_map(|def| def.all(Role::Parameter).nth(position)).collect());
     }
-    let given = |def| Node::all(def, Role::Parameter).find(|it| it.argument_in(call) == Some(argument));
+    let given = |def| argument.parameter_in(def);
     call.targets().into_iter().map(given).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
 }

@@ -65,16 +65,17 @@ pub(crate) fn is_only_used(object: Node<'_>) -> bool {
             }
             None => read.under(Kind::Subscript, Role::Value).is_some() || uses::is_counted(*read),
         };
-        let parameter = read.passed_to().and_then(|call| {
-            let [function] = call.targets()[..] else { return None };
-            let mut parameters =
-                function.all(Role::Parameter).filter(|_| function.results(Kind::Yield).is_empty());
-            parameters.find(|it| it.argument_in(call) == Some(*read))
-        });
+        let parameter = receiving_parameter(*read);
         let is_lazy = read.is(Kind::Name) && read.scope() != read.owner()
             || read.ancestors().any(|it| it.is(Kind::Generator));
         is_in_sight &= !is_lazy && (is_asked || parameter.is_some() || !may_be_kept(*read));
         parameter.map(Node::reads).unwrap_or_default()
     });
     is_in_sight
+}
+
+/// The parameter that gets this argument, in the one function that is called, if that is over when the call is.
+pub(crate) fn receiving_parameter(argument: Node<'_>) -> Option<Node<'_>> {
+    let [function] = argument.passed_to()?.targets()[..] else { return None };
+    argument.parameter_in(function).filter(|_| function.results(Kind::Yield).is_empty())
 }

@@ -166,8 +166,7 @@ impl<'a> Uses<'a> {
         hops: usize,
     ) -> Option<()> {
         if let [function] = call.targets()[..] {
-            let mut parameters = function.all(Role::Parameter);
-            let parameter = parameters.find(|parameter| parameter.argument_in(call) == Some(node))?;
+            let parameter = node.parameter_in(function)?;
             self.are_shared |= function.callers() != [call];
             return self.bind(parameter, path, hops);
         }

@@ -224,6 +224,12 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// The parameter of `function` that this argument is given to.
+    pub fn parameter_in(self, function: Node<'a>) -> Option<Node<'a>> {
+        let call = self.passed_to()?;
+        function.all(Role::Parameter).find(|it| it.argument_in(call) == Some(self))
+    }
+
     /// The arguments that `call` gives to this `*args` or `**kwargs`.
     pub(super) fn further_arguments_in(self, call: Node<'a>) -> Vec<Node<'a>> {
         let parameters = self.parent().into_iter().flat_map(|def| def.all(Role::Parameter));
