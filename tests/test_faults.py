@@ -159,6 +159,50 @@ def test_threads_allocating_while_workers_fork(shop):
     assert_unharmed_and_diagnosed(shop.diagnose(leak(before, each, "done.set()")))
 
 
+def test_children_that_fork_while_libraries_are_listed_can_load_one(shop):
+    before = """
+        import multiprocessing, signal, threading
+
+        def load():
+            signal.alarm(60)
+            import _lzma, _sqlite3
+
+        def launch():
+            while len(kept) < 60:
+                children.append(multiprocessing.get_context("fork").Process(target=load))
+                children[-1].start()
+
+        children, launcher = [], threading.Thread(target=launch)
+    """
+    each = "step or launcher.start(); time.sleep(0.005)"
+    after = "launcher.join(); assert not any(child.join() or child.exitcode for child in children)"
+    done = shop.diagnose(leak(before, each, after))
+    assert (done.returncode, done.stdout) == (0, "finished 60\n"), done.stderr
+
+
+def test_a_generator_that_is_closed_while_its_list_is_watched(shop):
+    program = """
+        import torch
+
+        def collect():
+            seen = []
+            while True:
+                seen.append((yield))
+
+        def main(steps):
+            sink = collect()
+            next(sink)
+            for step in range(steps):
+                sink.send(torch.ones(1 << 18))
+            sink.close()
+            return [b"\\xff" * size for size in range(32, 48) for _ in range(3000)]
+
+        print(sum(len(main(steps)) for steps in range(8, 48, 3)))
+    """
+    done = shop.diagnose(program)
+    assert (done.returncode, done.stdout) == (0, "672000\n"), done.stderr
+
+
 def test_a_program_that_lists_libraries_with_a_callback_in_python(shop):
     # As threadpoolctl does. The loader's lock is held while the callback waits for the GIL.
     before = """

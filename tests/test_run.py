@@ -6,7 +6,6 @@ import os
 import pty
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -64,6 +63,7 @@ def test_the_program_sees_and_prints_what_it_would_have(shop):
         ("raise SystemExit(7)", 7, "exit"),
         ("import os; os._exit(9)", 9, "exit"),
         ("raise ValueError", 1, "exception"),
+        ("raise type('BadOptions', (Exception,), {'args': 3})", 1, "exception"),
         (
             "import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)",
             -signal.SIGINT,
@@ -218,42 +218,6 @@ def test_a_terminal_stays_a_terminal(shop):
     assert b"\x1b[" in shown["colour"] and b"\x1b[" not in shown["plain"]
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_signals_reach_the_program_once(shop, send):
-    shop.write(
-        "train.py",
-        """
-        import signal
-
-        wanted = {signal.SIGUSR1, signal.SIGURG, signal.SIGRTMAX, signal.SIGTERM}
-        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
-        print("ready", flush=True)
-        while (got := signal.sigwait(wanted)) != signal.SIGTERM:
-            print(got.name, flush=True)
-        raise SystemExit(42)
-        """,
-    )
-    options = {"cwd": shop.folder, "env": shop.env, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(["whyoom", "run", "train.py"], start_new_session=True, **options) as run:
-        assert run.stdout.readline() == "ready\n"
-        for number in (signal.SIGUSR1, signal.SIGURG, signal.SIGRTMAX):
-            send(run.pid, number)
-            assert run.stdout.readline() == f"{number.name}\n"
-        with pytest.raises(subprocess.TimeoutExpired):
-            run.wait(0.5)
-        send(run.pid, signal.SIGTERM)
-        assert (run.stdout.read(), run.wait()) == ("", 42)
-
-
-@pytest.mark.parametrize("options", [[], ["--simulate-gpu", "1GiB"], ["--verify"]])
-def test_a_parent_that_ignores_sigchld_loses_nothing(shop, options):
-    shop.write("train.py", "import signal; print(signal.getsignal(signal.SIGCHLD).name); raise SystemExit(7)")
-    ignoring = ["bash", "-c", "trap '' CHLD; exec \"$@\"", "-"]
-    done = shop.call(*ignoring, "whyoom", "run", "--json", "report.json", *options, "train.py")
-    assert (done.returncode, done.stdout) == (7, "SIG_IGN\n"), done.stderr
-    assert json.loads((shop.folder / "report.json").read_text())["ended"]["how"] == "exit"
-
-
 def test_a_full_disk_is_said_as_such(shop):
     private = ("unshare", "--map-root-user", "--mount", "sh", "-c")
     mount = "mkdir -p disk && mount -t tmpfs -o size=1m tmpfs disk"
@@ -320,3 +284,22 @@ def test_packages_that_lie_outside_site_packages_are_not_the_users_code(shop):
     report = shop.diagnose(program, env={"PYTHONPATH": str(shop.folder / "vendor")}).report
     assert [(loop["kind"], loop["steps"]) for loop in report["loops"]] == [("training", 40)]
     assert shop.line(report["findings"][0]["blame"]) == "keeper.keep(output.detach())"
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_another_import_hook_may_ask_all_the_finders(shop, position):
+    shop.write("torch/__init__.py", "")
+    program = f"""
+        import sys
+
+        class Hook:
+            def find_spec(self, name, path=None, target=None):
+                specs = (it.find_spec(name, path, target) for it in sys.meta_path if it is not self)
+                return next(filter(None, specs), None)
+
+        sys.meta_path.insert({position}, Hook())
+        import torch
+        print("imported")
+    """
+    done = shop.diagnose(program)
+    assert (done.returncode, done.stdout) == (0, "imported\n"), done.stderr

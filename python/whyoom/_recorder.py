@@ -43,8 +43,9 @@ def finish() -> None:
 
 
 def note_exception(error: BaseException) -> None:
-    # Only text that is already there: `str(error)` could run the program's code.
-    message = " ".join(part for part in error.args if type(part) is str)[-LONGEST_MESSAGE:]
+    # Only text that is already there: `str(error)`, or an `args` of its class, could run the program's code.
+    arguments = vars(BaseException)["args"].__get__(error)
+    message = " ".join(part for part in arguments if type(part) is str)[-LONGEST_MESSAGE:]
     frames = [
         Frame(printable(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)

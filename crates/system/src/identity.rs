@@ -39,16 +39,17 @@ impl Living {
 /// A killed process is not alive, though the kernel may take seconds to free its memory. Its SIGKILL stays
 /// pending until it is reaped.
 pub fn is_alive(id: ProcessId) -> bool {
-    is_pending(id.pid, SIGKILL) != Some(true) && Living::find(id.pid).is_some_and(|found| found.id == id)
+    is_any_pending(id.pid, [SIGKILL]) != Some(true)
+        && Living::find(id.pid).is_some_and(|found| found.id == id)
 }
 
-/// Whether the process as a whole was sent `signal`, and has not handled it.
-pub fn is_pending(pid: u32, signal: i32) -> Option<bool> {
+/// Whether the process as a whole was sent one of these signals, and has not handled it.
+pub fn is_any_pending(pid: u32, signals: impl IntoIterator<Item = i32>) -> Option<bool> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
     let pending = String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())?;
-    Some(pending >> (signal - 1) & 1 == 1)
+    Some(signals.into_iter().any(|signal| pending >> (signal - 1) & 1 == 1))
 }
 
 #[cfg(test)]

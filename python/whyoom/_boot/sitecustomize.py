@@ -22,20 +22,26 @@ class TorchWatcher:
 
     def __init__(self) -> None:
         self.glue: "ModuleType | None" = None  # noqa: UP037
+        self.is_asking = False
         # Registered first, so that it runs after the program's own exit handlers.
         atexit.register(self.at_exit)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name != "torch":
+        # Another hook may ask all the finders too, this one among them.
+        if name != "torch" or self.is_asking:
             return None
         others = (getattr(finder, "find_spec", None) for finder in sys.meta_path if finder is not self)
         specs = (find(name, path, target) for find in others if find)
-        spec: "ModuleSpec | None" = next((spec for spec in specs if spec), None)  # noqa: UP037
+        self.is_asking = True
+        try:
+            spec: "ModuleSpec | None" = next((spec for spec in specs if spec), None)  # noqa: UP037
+        finally:
+            self.is_asking = False
         if spec is not None and spec.loader is not None and hasattr(spec.loader, "__dict__"):
             attributes, run = vars(spec.loader), spec.loader.exec_module
 
             def run_and_attach(module: "ModuleType") -> None:
-                del attributes["exec_module"]
+                attributes.pop("exec_module", None)
                 run(module)
                 self.attach()
 

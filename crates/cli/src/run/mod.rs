@@ -2,12 +2,14 @@
 
 mod cards;
 pub mod folder;
+mod job_control;
 pub mod launch;
 mod live;
 pub mod sampler;
 pub mod signals;
 mod tree;
 pub mod watch;
+mod witness;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;

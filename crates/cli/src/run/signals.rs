@@ -2,17 +2,23 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, sigset_t};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, pid_t, sigset_t};
+
+use super::job_control::JobControl;
+use super::witness::Witness;
 
 /// A scheduler signals a job's processes one by one; this is long enough for it to reach them all.
 const SPREAD: Duration = Duration::from_millis(40);
 /// Signals that keep coming are held back for at most this many of those waits.
 const LONGEST_BURST: u32 = 5;
+/// A signal that the witness has had for this long, and whyoom has not, says nothing about the next one.
+const WITNESS_MEMORY: Duration = Duration::from_secs(1);
 
 /// The signals that ask whyoom itself to end, and the latest of them to have come.
 const INTERRUPTING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
@@ -35,7 +41,11 @@ extern "C" fn note(signal: c_int) {
 
 /// From now on a signal that would end whyoom is only noted, so that it can tidy up first.
 pub fn defer_interruptions() {
-    for signal in INTERRUPTING {
+    only_note(INTERRUPTING);
+}
+
+fn only_note(signals: impl IntoIterator<Item = c_int>) {
+    for signal in signals {
         // SAFETY: the handler only stores to an atomic. Programs start with handlers reset.
         unsafe {
             if libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t) == libc::SIG_IGN {
@@ -70,13 +80,18 @@ pub struct Signals {
     before: sigset_t,
     /// What SIGCHLD did before. While it is ignored, the kernel throws away the program's exit status.
     on_child: libc::sighandler_t,
-    /// A process beside the program that does nothing. A signal that it got too was sent to the
-    /// whole group or job, so the program has it already.
-    witness: Option<Child>,
+    witness: Option<Witness>,
+    /// When the witness was first seen to have a signal.
+    witnessed: Option<Instant>,
+    /// The program's command line, and its process group if it has left whyoom's.
+    words: Vec<OsString>,
+    group: Option<pid_t>,
+    /// Whether what the program sends to its parent goes on to whyoom's.
+    tells_parent: bool,
 }
 
 impl Signals {
-    pub fn hold() -> Self {
+    pub fn hold(program: &Command, tells_parent: bool) -> Self {
         // SAFETY: the sets are valid, and empty when zeroed.
         let (waited, before) = unsafe {
             let (mut waited, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -87,7 +102,18 @@ impl Signals {
             (waited, before)
         };
         let on_child = set_action(SIGCHLD, libc::SIG_DFL);
-        let mut signals = Signals { waited, before, on_child, witness: None };
+        let words =
+            [program.get_program()].into_iter().chain(program.get_args()).map(OsString::from).collect();
+        let mut signals = Signals {
+            waited,
+            before,
+            on_child,
+            witness: None,
+            witnessed: None,
+            words,
+            group: None,
+            tells_parent,
+        };
         signals.replace_witness();
         signals
     }
@@ -110,23 +136,19 @@ impl Signals {
     }
 
     fn replace_witness(&mut self) {
-        self.dismiss_witness();
-        // It waits on a pipe, and so ends with whyoom however that ends.
-        let mut command = Command::new("cat");
-        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let mut command = Witness::command(&self.words, self.group);
         Self::start_with_mask(&mut command, self.waited);
-        self.witness = command.spawn().ok();
+        (self.witness, self.witnessed) = (Witness::start(command), None);
     }
 
-    fn dismiss_witness(&mut self) {
-        if let Some(mut witness) = self.witness.take() {
-            let _ = witness.kill();
-            let _ = witness.wait();
+    /// Keeps the witness in the program's process group, and clear of old signals.
+    fn tend_witness(&mut self, group: Option<pid_t>) {
+        let has_signal = || self.witness.as_ref().and_then(|it| it.got(passed_on())) == Some(true);
+        self.witnessed = self.witnessed.or_else(|| has_signal().then(Instant::now));
+        if group != self.group || self.witnessed.is_some_and(|since| since.elapsed() >= WITNESS_MEMORY) {
+            self.group = group;
+            self.replace_witness();
         }
-    }
-
-    fn witness_got(&self, signal: c_int) -> Option<bool> {
-        whyoom_system::is_pending(self.witness.as_ref()?.id(), signal)
     }
 
     /// The next signal, if one comes within `patience`.
@@ -141,9 +163,10 @@ impl Signals {
     }
 
     /// Waits for a child to end or for `patience` to pass. Signals meant for `program` are passed on.
-    pub fn wait(&mut self, program: u32, patience: Duration) {
+    pub fn wait(&mut self, program: u32, job: &mut JobControl, patience: Duration) {
         let is_for_program = |info: &libc::siginfo_t| info.si_signo != SIGCHLD;
-        let Some(first) = self.next(patience).filter(is_for_program) else { return };
+        let (first, group) = (self.next(patience).filter(is_for_program), job.follow());
+        let Some(first) = first else { return self.tend_witness(group) };
         // A new witness would not know of the signals that come meanwhile, so they are taken together.
         let mut burst = vec![first];
         for _ in 0..LONGEST_BURST {
@@ -154,20 +177,33 @@ impl Signals {
                 break;
             }
         }
-        for libc::siginfo_t { si_signo: signal, si_code, .. } in burst {
+        // A witness that the program has just left behind has got what the program has not.
+        let witness = self.witness.take().filter(|_| group == self.group);
+        for info in burst {
+            let signal = info.si_signo;
+            let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP && group.is_none();
+            let is_shared = witness.as_ref().and_then(|it| it.got([signal])).unwrap_or(from_terminal);
+            // SAFETY: a signal that `kill` sent has its sender's id.
+            let is_from_program = info.si_code == libc::SI_USER && unsafe { info.si_pid() } as u32 == program;
+            if is_from_program && !is_shared {
+                self.tells_parent.then(|| send(std::os::unix::process::parent_id(), signal));
+                continue;
+            }
             note(signal);
-            let from_terminal = si_code == libc::SI_KERNEL && signal != SIGHUP;
-            if !self.witness_got(signal).unwrap_or(from_terminal) {
+            if !is_shared {
                 send(program, signal);
             }
         }
+        self.group = group;
         self.replace_witness();
     }
 }
 
 impl Drop for Signals {
     fn drop(&mut self) {
-        self.dismiss_witness();
+        self.witness = None;
+        // A scheduler's warning may also come after the program has ended.
+        only_note(passed_on().filter(|signal| !INTERRUPTING.contains(signal)));
         // What is still pending was meant for the program, and must not cost the report.
         while let Some(info) = self.next(Duration::ZERO) {
             note(info.si_signo);

@@ -10,6 +10,7 @@ use whyoom_evidence::units::GIB;
 use whyoom_evidence::{CensusLoss, Ending, Gap, store};
 use whyoom_system::{Limits, Living, is_census};
 
+use super::job_control::JobControl;
 use super::launch::Launch;
 use super::sampler::Sampler;
 use super::signals::{self, Signals};
@@ -20,8 +21,8 @@ const GRACE: Duration = Duration::from_secs(10);
 /// How long the report waits for a census that is still running, for each GiB of the program and one more.
 const CENSUS_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Runs the program to its end, and completes its recording. With `announce`, findings are printed
-/// on the way. It fails only if the program could not be started.
+/// Runs the program to its end, and completes its recording. With `announce` it is the user's own run, no
+/// rerun, and findings are printed on the way. It fails only if the program could not be started.
 pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
     let Launch { mut command, mut job, folder, limits, mut observer, exports } = launch;
     let host = Limits::of_this_process();
@@ -33,15 +34,16 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
 
     let reserve = super::folder::reserve_room(&folder);
 
-    let mut signals = Signals::hold();
+    let mut signals = Signals::hold(&command, announce);
     signals.release_in(&mut command);
     let mut child = command.spawn().with_context(|| cannot_start(command.get_program()))?;
 
+    let mut job_control = JobControl::new(child.id());
     job.lives_with = Living::find(child.id()).map(|program| program.id);
     let mut sampler = Sampler::new(&folder, announce, exports);
     let mut stopping: Option<(Instant, u32)> = None;
     let status = loop {
-        signals.wait(child.id(), sampler.patience());
+        signals.wait(child.id(), &mut job_control, sampler.patience());
         if let Some(status) = child.try_wait().context("lost track of the program")? {
             break status;
         }
@@ -81,7 +83,7 @@ pub fn watch(launch: Launch, announce: bool) -> anyhow::Result<Ending> {
     job.ending = Some(ending);
     drop(reserve);
     let _ = store::write_job(&folder, &job);
-    drop(signals);
+    drop((job_control, signals));
     if !wait_for_censuses(&folder, CENSUS_PATIENCE * (1 + job.tree_peak.unwrap_or(0) / GIB).min(6) as u32) {
         job.gaps.push(Gap::CensusLost(CensusLoss::Unfinished));
         let _ = store::write_job(&folder, &job);

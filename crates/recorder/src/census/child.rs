@@ -6,22 +6,29 @@ use std::ffi::c_int;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use whyoom_evidence::{CensusLoss, Gap};
+use whyoom_evidence::units::MIB;
+use whyoom_evidence::{Bytes, CensusLoss, Gap};
+use whyoom_system::Limits;
 
 /// How often a child is looked in on.
 const POLL: Duration = Duration::from_millis(10);
+/// Each page that the program writes to is copied while the child lives, as a whole array is by an update in place. The
+/// child is ended when only this much room is left, which is what can be copied between a few looks.
+const LAST_ROOM: Bytes = 32 * MIB;
 
 pub struct Child {
     pid: c_int,
     /// Tells the supervisor to wait for this census.
     marker: PathBuf,
     is_deadlocked: bool,
+    headroom: Box<dyn Fn() -> Option<Bytes> + Send>,
 }
 
 impl Child {
     /// `pid` must be a child of this thread, on which all signals are blocked.
     pub(super) fn new(pid: c_int, marker: PathBuf) -> Self {
-        Child { pid, marker, is_deadlocked: false }
+        let limits = Limits::of_this_process();
+        Child { pid, marker, is_deadlocked: false, headroom: Box::new(move || limits.headroom()) }
     }
 
     pub fn end(self) {
@@ -45,8 +52,8 @@ impl Child {
                 pid => break pid == self.pid,
             }
             // The child has one thread, so nobody will release a lock that it waits for.
-            if whyoom_system::waits_for_a_lock(self.pid as u32) {
-                self.is_deadlocked = true;
+            self.is_deadlocked |= whyoom_system::waits_for_a_lock(self.pid as u32);
+            if self.is_deadlocked || (self.headroom)().is_some_and(|room| room < LAST_ROOM) {
                 // SAFETY: the child has not been reaped, so the id is still its own.
                 unsafe { libc::kill(self.pid, libc::SIGKILL) };
             }
@@ -61,5 +68,20 @@ impl Child {
             None => CensusLoss::Failed,
         };
         Some(Err(Gap::CensusLost(fate)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_is_ended_before_the_program_runs_out_of_room() {
+        let pid = std::process::Command::new("sleep").arg("60").spawn().map(|it| it.id()).unwrap();
+        let mut child = Child::new(pid as c_int, PathBuf::new());
+        child.headroom = Box::new(|| Some(LAST_ROOM));
+        assert_eq!(child.wait_for(5 * POLL), None);
+        child.headroom = Box::new(|| Some(LAST_ROOM - 1));
+        assert_eq!(child.wait(), Err(Gap::CensusLost(CensusLoss::Killed)));
     }
 }

@@ -20,7 +20,7 @@ use crate::settings::Settings;
 const WALK_TIME: Duration = Duration::from_secs(30);
 /// Summing up needs about this much for each object walked, and this much is left for the program.
 const SUMMARY_BYTES: Bytes = 24;
-const SPARE_ROOM: Bytes = 24 * MIB;
+const SPARE_ROOM: Bytes = 40 * MIB;
 /// Asking the kernel for room takes as long as walking a thousand objects, so it is asked this seldom.
 const BETWEEN_ROOM_CHECKS: usize = 1 << 16;
 
