@@ -8,8 +8,8 @@ pub(super) const PAGE: Page = Page {
     summary: "A checkpoint is loaded onto the GPU, and its variable lives on through the loop that follows.",
     why: "`load_state_dict` copies the tensors. While the variable is bound, a second set of weights occupies \
           the card.",
-    spared: "A checkpoint that is loaded to the CPU, deleted, rebound, adopted with `assign=True` or read during \
-             or after the loop, and one whose function returns before the loop starts.",
+    spared: "A checkpoint that is loaded to the CPU or with no `map_location`, which leaves its device unknown; one that is deleted, rebound, adopted with `assign=True` or read during \
+             or after the loop; and one whose function returns before the loop starts.",
     patch: "Deletes the variable after its last use. Safe, unless it is a global that another file could import.",
     bad: r#"
 import torch
@@ -33,13 +33,9 @@ def resume(model, loader):
 };
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
-    let on_gpu = |call: &Node| {
-        // A dict maps each saved device to the one to load onto.
-        let devices = call.argument(1, "map_location").map(super::graph_kept::items).unwrap_or_default();
-        call.comes_from(&["torch"]) && devices.into_iter().any(Node::names_gpu)
-    };
-    let loads = project.calls(&["load"]).into_iter().filter(on_gpu);
-    let targets = loads.filter_map(|call| call.under(Kind::Assign, Role::Value)?.child(Role::Target));
+    let loads =
+        project.calls(&["load"]).into_iter().filter(|call| call.comes_from(&["torch"]) && is_onto_gpu(*call));
+    let targets = loads.flat_map(variables_given);
     let idles = |variable: &Node| {
         let Some(last) = last_use(*variable) else { return false };
         let copies = |call: &Node| call.keyword("assign").is_none();
@@ -58,7 +54,35 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
                     || node.value().is_some_and(|call| call.is_call(&["fit"]))
             })
     };
-    targets.filter(|target| target.is(Kind::Name)).filter(idles).map(finding).collect()
+    let mut idle: Vec<_> = targets.filter(idles).collect();
+    idle.sort();
+    idle.dedup();
+    idle.into_iter().map(finding).collect()
+}
+
+fn is_onto_gpu(load: Node<'_>) -> bool {
+    // A dict maps each saved device to the one to load onto.
+    let devices = load.argument(1, "map_location").map(super::graph_kept::items).unwrap_or_default();
+    devices.into_iter().any(Node::names_gpu)
+}
+
+/// The variables that get what this call loads, or an entry of that, directly or from a helper that only returns it.
+fn variables_given(load: Node<'_>) -> Vec<Node<'_>> {
+    let variable_of = |value| {
+        let entry = Node::under(value, Kind::Subscript, Role::Value);
+        let is_weights = |entry: &Node| {
+            ["model", "state_dict"]
+                .iter()
+                .any(|it| entry.child(Role::Index).is_some_and(|key| key.text().contains(it)))
+        };
+        let assignment = entry.filter(is_weights).unwrap_or(value).under(Kind::Assign, Role::Value)?;
+        assignment.child(Role::Target).filter(|it| it.is(Kind::Name))
+    };
+    let returns_it = |def: &Node| matches!(def.results(Kind::Return)[..], [result] if result.identities().contains(&load) && (result == load || result.reaching().len() == 1));
+    match load.function().filter(returns_it) {
+        Some(helper) => helper.callers().into_iter().filter_map(variable_of).collect(),
+        None => Vec::from_iter(variable_of(load)),
+    }
 }
 
 /// The variable, and those that are given a part of it in order to restore from that.

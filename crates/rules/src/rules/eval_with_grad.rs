@@ -8,7 +8,7 @@ use whyoom_source::{Node, Project, Role};
 use self::need::is_unneeded;
 use self::passes::{
     block, direct_passes, pass_in_evaluation, pass_in_helper, pass_in_inference, pass_in_other_method,
-    switched_model,
+    pass_over_held_out_data, switched_model,
 };
 use self::patch::fix;
 use super::{Finding, Page};
@@ -16,7 +16,7 @@ use crate::Fix;
 
 pub(super) const PAGE: Page = Page {
     id: "eval-with-grad",
-    summary: "A model is evaluated with gradients still on, after `.eval()` or `from_pretrained`, in a function named for it, or in a loop that also trains.",
+    summary: "A model is evaluated with gradients still on, after `.eval()` or `from_pretrained`, in a function or over a loader named for it, or in a loop that also trains.",
     why: "`.eval()` changes dropout and normalisation, not autograd. Every layer's activations are saved for a \
           backward pass that never comes, and the last batch's are still there while the next is computed. \
           `volatile=True` has had no effect since PyTorch 0.4.",
@@ -72,7 +72,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             }
         }
     }
-    let elsewhere = |steps| pass_in_inference(steps).or_else(|| pass_in_evaluation(steps));
+    let elsewhere = |steps| {
+        pass_in_inference(steps)
+            .or_else(|| pass_in_evaluation(steps))
+            .or_else(|| pass_over_held_out_data(steps))
+    };
     for (pass, block, model) in project.step_loops().into_iter().filter_map(elsewhere) {
         if found.iter().all(|other| !block.contains(other.at) && !other.at.runs(pass)) {
             let mut wasteful = finding(pass, block, model);

@@ -160,8 +160,15 @@ impl<'a> Node<'a> {
     /// Whether this expression, used as a device, may be a GPU.
     pub fn names_gpu(self) -> bool {
         self.dependencies().into_iter().any(|node| {
+            // A number is a card's.
+            let is_index = |it: Node| {
+                it.text().parse::<u8>().is_ok() || it.name().ends_with("rank") || it.name() == "gpu"
+            };
             matches!(node.kind(), Kind::Text | Kind::Format)
                 && node.text().trim_start_matches('f').get(1..5) == Some("cuda")
+                || node.is_call(&["device"])
+                    && node.comes_from(&["torch"])
+                    && node.positional(0).is_some_and(is_index)
         })
     }
 

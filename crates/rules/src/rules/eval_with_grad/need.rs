@@ -18,7 +18,14 @@ pub(super) fn is_wasteful<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) 
     };
     let is_other_framework =
         || !pass.uses_torch() && pass.module().walk().filter_map(Node::imported).any(api::is_other_framework);
+    // Its callers must all be in sight, since one may turn gradients off.
+    let is_called_for_each_batch = || {
+        let goes_over_batches = |each: Node| each.is(Kind::For) && each.value().is_some_and(Node::is_loader);
+        let def = pass.function().filter(|def| !def.has_unseen_callers() && !is_in_test(pass));
+        def.is_some_and(|def| def.callers().iter().any(|call| call.loops().any(goes_over_batches)))
+    };
     (pass.loops().any(|loop_node| block.contains(loop_node) && !loop_node.is_short_loop())
+        || is_called_for_each_batch()
         || is_beside_training())
         && !gives_forces()
         && !is_other_framework()

@@ -21,6 +21,9 @@ const EVALUATION_WORDS: &[&str] = &[
     "inference",
 ];
 
+/// The same in the name of a loader.
+const HELD_OUT_WORDS: &[&str] = &["val", "valid", "validation", "dev", "eval", "test"];
+
 /// The calls of the model, or of its parts and methods, after the switch: the first, and those in further loops.
 pub(super) fn direct_passes<'a>(switch: Node<'a>, model: Node<'a>) -> Vec<Node<'a>> {
     let callee_of = |read: Node<'a>| {
@@ -115,6 +118,29 @@ pub(super) fn pass_in_evaluation(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>,
         return None;
     }
     let passes = calls_with_gradients(def).filter(|it| steps.contains(*it) && it.is_forward_pass());
+    passes
+        .filter_map(|pass| Some((pass, steps, pass.callee()?)))
+        .find(|&(pass, block, model)| gives_graph(pass) && is_wasteful(pass, block, model))
+}
+
+/// Likewise in a loop over validation or test data, which follows the loop that trains, with no switch between them.
+pub(super) fn pass_over_held_out_data(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>, Node<'_>)> {
+    let source = steps.value().filter(|it| steps.is(Kind::For) && it.is_loader())?;
+    let is_held_out = |it: Node| {
+        let name = it.name().to_lowercase();
+        let kind = name.strip_suffix("loader").unwrap_or_default();
+        HELD_OUT_WORDS.contains(&kind.trim_end_matches('_').trim_end_matches("data").trim_end_matches('_'))
+    };
+    let epochs = steps.loops().next().filter(|_| source.walk().any(is_held_out))?;
+    let trains_before = |it: Node| it.is(Kind::For) && it.precedes(steps) && it.trains();
+    if may_train(steps)
+        || !epochs.walk().any(trains_before)
+        || !steps.scope().calls(&["eval"]).is_empty()
+        || steps.ancestors().chain(steps.walk()).any(|it| it.is(Kind::With))
+    {
+        return None;
+    }
+    let passes = calls_with_gradients(steps.scope()).filter(|it| steps.contains(*it) && it.is_forward_pass());
     passes
         .filter_map(|pass| Some((pass, steps, pass.callee()?)))
         .find(|&(pass, block, model)| gives_graph(pass) && is_wasteful(pass, block, model))
