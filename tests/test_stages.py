@@ -48,3 +48,54 @@ def test_gradients_that_are_zeroed_in_place_are_not_left_behind(shop):
     report = shop.diagnose(program.replace("head(x).sum().backward()", "method.pretrainer.learn(x)")).report
     assert report["verdict"] == "healthy"
     assert not any("optimizer state" in note["message"] for note in report["notes"])
+
+
+def test_an_idle_recurrent_model_is_found_though_it_lists_its_weights_twice(shop):
+    program = """
+        import torch
+
+        class Solver:
+            def measure(self):
+                self.spare = torch.nn.LSTM(1024, 1024, 2)
+                with torch.no_grad():
+                    self.spare(torch.ones(2, 1024))
+
+        solver, model = Solver(), torch.nn.Linear(8, 8)
+        solver.measure()
+        for _ in range(12):
+            model(torch.ones(8)).sum().backward()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "solver.spare")
+
+
+def test_an_array_from_before_the_loop_gets_a_note(shop):
+    program = """
+        import numpy as np, torch
+
+        counts = np.ones((4096, 4096))
+        scale, model = float(counts.sum()), torch.nn.Linear(8, 8)
+        for _ in range(12):
+            model(torch.ones(8) / scale).sum().backward()
+    """
+    report = shop.diagnose(program).report
+    assert report["verdict"] == "healthy" and [note["holder"] for note in report["notes"]] == ["counts"]
+
+
+def test_a_weight_is_named_by_its_model_and_not_its_optimizer(shop):
+    program = """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(512, 512)))
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def mask_gradient(weight):
+            mask = torch.ones_like(weight)
+            weight.register_hook(lambda grad: grad * mask)
+
+        for _ in range(60):
+            mask_gradient(model[0][0].weight)
+            model(torch.ones(512)).sum().backward()
+            optimizer.step()
+    """
+    assert shop.diagnose(program).report["findings"][0]["holder"].startswith("model[0][0].weight.")

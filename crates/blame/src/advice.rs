@@ -36,6 +36,11 @@ pub enum Advice {
         container: String,
         function: String,
     },
+    /// Only such a function empties it.
+    EmptierNeverCalled {
+        container: String,
+        function: String,
+    },
     KeepNewest {
         container: String,
         count: String,

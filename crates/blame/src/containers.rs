@@ -7,7 +7,7 @@ use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Identity, Reference};
 use crate::matching::Match;
-use crate::{caches, capacity, graph, parts, queues, unread, uses, window};
+use crate::{caches, capacity, graph, parts, queues, sight, unread, uses, window};
 
 /// Enough for a cache to serve repeated keys and for a queue to keep its reader busy, and few enough
 /// to hold large values.
@@ -76,14 +76,32 @@ fn general_advice(found: &Match<'_, '_>, container: String) -> Advice {
     match (removal, function.and_then(|function| closures(found, function))) {
         (Some(removal), _) => Advice::RemoveEachEntry { container, line: removal.line() },
         _ if store.place == store.site => Advice::CollectLess,
+        // A join copies the old value, whichever library's it is.
+        _ if is_link && store.value.is_call(api::CONCATENATORS) => {
+            Advice::ReduceBeforeConcatenating { target: container, argmax: false }
+        }
         _ if is_link => Advice::UnlinkPrevious { variable: container },
         _ if store.value.is_call(&["submit"]) => Advice::DropFutures { container },
         (_, Some(advice)) => advice,
+        _ if let Some(function) = uncalled_emptier(store) => {
+            Advice::EmptierNeverCalled { container, function: function.name().into() }
+        }
         _ => {
             let around = found.holder.container_name().filter(|_| found.is_in_record());
             Advice::KeepLess { container: around.map_or(container, String::from) }
         }
     }
+}
+
+/// A function that would empty the container, and that the program cannot reach.
+fn uncalled_emptier<'a>(store: &Store<'a>) -> Option<Node<'a>> {
+    let empties = |it: &Node| {
+        uses::clears(*it) || it.is_written() && it.given().is_some_and(|from| from.node.is_blank())
+    };
+    let functions = store.container()?.mentions().into_iter().filter(|it| empties(it) && !it.may_run());
+    functions
+        .filter_map(Node::function)
+        .find(|def| def.callers().is_empty() && !sight::may_be_looked_up(*def) && def.name() != "__init__")
 }
 
 /// The advice for a container of such functions, which names the variable or default that each one keeps.

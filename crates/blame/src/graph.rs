@@ -36,7 +36,8 @@ pub(crate) fn culprit<'a>(
         None => choose(seen, own),
     };
     let others = rivals.iter().filter_map(|rival| choose(seen, carrying_stores(seen, rival)));
-    let carrier = Shortlist::of(own.into_iter().chain(others))
+    let carriers: Vec<_> = own.into_iter().chain(others).collect();
+    let carrier = Shortlist::of(&carriers)
         .prefer(|found| !found.indirect || seen.saw(found.store.site))
         .prefer(|found| !starts_afresh_each_step(seen, &found.store))
         // A state that feeds the loss is the cause even if a total of the losses shares its graph.
@@ -44,14 +45,37 @@ pub(crate) fn culprit<'a>(
         .any();
     match carrier {
         Some(found) => {
-            let culprit = in_inference(seen, &found)
-                .or_else(|| at_caller(seen, &found))
-                .unwrap_or_else(|| advise(seen, &found));
+            let culprit = in_inference(seen, found)
+                .or_else(|| at_caller(seen, found))
+                .unwrap_or_else(|| with_neighbours(seen, found, &carriers));
             Some((culprit, Some(found.holder.path).filter(|path| *path != holder.path)))
         }
         None if is_unplaced => Some((without_a_carrier(seen, holder)?, None)),
         None => None,
     }
+}
+
+/// The history stays while any variable carries it, so the patch also cuts the running figures beside this one.
+fn with_neighbours<'a>(seen: &Seen<'a>, found: &Match<'a, '_>, carriers: &[Match<'a, '_>]) -> Culprit<'a> {
+    let (mut culprit, statement) = (advise(seen, found), found.store.site.statement());
+    let has_them_already = !is_state(&found.store) && !siblings(&found.store).is_empty();
+    let is_beside = |other: &&Match<'a, '_>| {
+        let (is_statistic, other) = (
+            other.store.value.is(Kind::Operation) && is_fed_back(&other.store),
+            other.store.site.statement(),
+        );
+        is_statistic && other != statement && other.parent() == statement.parent() && !has_them_already
+    };
+    let edits_of = |other: &Match<'a, '_>| match is_state(&found.store) {
+        true => advise_on_state(other).edits,
+        false => advise(seen, other).edits,
+    };
+    for edit in carriers.iter().filter(is_beside).filter_map(edits_of).flatten() {
+        if let Some(edits) = culprit.edits.as_mut().filter(|edits| !edits.contains(&edit)) {
+            edits.push(edit);
+        }
+    }
+    culprit
 }
 
 /// Whether this is a variable that an inner loop carries along, and that every step first sets to something new.
@@ -244,16 +268,7 @@ fn at_caller<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a>> 
 fn advise<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Culprit<'a> {
     let (store, name) = (&found.store, found.container());
     if is_state(store) {
-        let is_pair = found
-            .rest()
-            .first()
-            .is_some_and(|next| matches!(next.via, Reference::Index(_) | Reference::Item))
-            || found.holder.types.iter().all(String::is_empty) && state_not_detached::is_pair(store.place);
-        let advice = Advice::DetachState {
-            state: store.place.excerpt(),
-            retains_graph: state_not_detached::retains_graph(store.site),
-        };
-        return Culprit::of_rule(state_not_detached::finding(store.place, is_pair), advice);
+        return advise_on_state(found);
     }
     let is_needed = |read: &Node| read.may_run() && is_backpropagated(*read);
     let reads = parts::reads(found).map_or_else(|| store.place.outermost().reads(), |reads| reads.nodes);
@@ -272,6 +287,18 @@ fn advise<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Culprit<'a> {
         return Culprit::new(store.site, Advice::ComputeWithoutGradients, Some(edits));
     }
     Culprit::new(store.site, advice, edits)
+}
+
+fn advise_on_state<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
+    let store = &found.store;
+    let is_pair =
+        found.rest().first().is_some_and(|next| matches!(next.via, Reference::Index(_) | Reference::Item))
+            || found.holder.types.iter().all(String::is_empty) && state_not_detached::is_pair(store.place);
+    let advice = Advice::DetachState {
+        state: store.place.excerpt(),
+        retains_graph: state_not_detached::retains_graph(store.site),
+    };
+    Culprit::of_rule(state_not_detached::finding(store.place, is_pair), advice)
 }
 
 /// Where the storing statement's own call builds the history, and nothing trains through what that computes.

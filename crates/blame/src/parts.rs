@@ -224,10 +224,10 @@ pub(crate) fn unlink_older(found: &Match<'_, '_>) -> Option<Vec<Edit>> {
 
 /// `self.old = deepcopy(self)`, which copies the last `self.old` too.
 pub(crate) fn copies_its_owner(store: &Store<'_>) -> bool {
-    let owner = store.target().filter(|it| it.is(Kind::Attribute)).and_then(Node::value);
+    let mut owners = std::iter::successors(store.target(), |part| Some(part.last_step()?.0)).skip(1);
     let mut calls = std::iter::successors(Some(store.value), |call| call.receiver());
     let copied = calls.find(|call| call.is_call(&["deepcopy"])).and_then(|call| call.positional(0));
-    owner.zip(copied).is_some_and(|(owner, copied)| owner.text() == copied.text())
+    copied.is_some_and(|copied| owners.any(|owner| owner.text() == copied.text()))
 }
 
 /// Lets go of the last copy first, if no code looks further back than one.

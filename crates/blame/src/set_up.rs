@@ -11,6 +11,7 @@ use crate::{sight, uses};
 
 /// What PyTorch's own datasets read.
 const DATASET_FIELDS: &[&str] = &["tensors", "dataset", "datasets", "indices"];
+const CHILDREN: &[&str] = &["children", "named_children", "modules", "named_modules", "_modules"];
 
 /// An attribute of one of the program's own objects that one function makes and then reads, and nothing else does.
 pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
@@ -45,9 +46,10 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     };
     // A module saves its buffers, parameters and children, and no other attribute.
     let is_saved = |made: &Node| made.is(Kind::Call) && made.comes_from(&["torch.nn"]) || made.is_model();
+    let is_in_checkpoint = class.is_module_class() && write.identities().iter().any(is_saved);
     let may_read_it = |base: &str| match base {
         "object" | "abc.ABC" => false,
-        "torch.nn.Module" => write.identities().iter().any(is_saved),
+        "torch.nn.Module" => is_in_checkpoint && !only_lends_weights(class, &reads),
         _ => !base.starts_with("torch.utils.data.") || DATASET_FIELDS.contains(&write.name()),
     };
     let is_other_name = |node: &Node<'a>| {
@@ -65,10 +67,21 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
         && !class.inherits(may_read_it);
     let advice = Advice::DeleteIntermediate { attribute: write.excerpt() };
     let edits = method.all(Role::Body).last()?.finished_with(&format!("del {}", write.text()));
+    let edits = edits.filter(|_| !is_in_checkpoint);
     // An empty container is not what takes the room.
     let is_empty = write.given().is_some_and(|from| from.node.is_blank());
     let filled = reads.iter().copied().find(|read| is_empty && uses::adds(*read));
     is_unused.then(|| Culprit::new(filled.unwrap_or(write).statement(), advice, edits))
+}
+
+/// Whether these reads copy from a module's child, which no pass can reach by going through all the children.
+fn only_lends_weights(class: Node<'_>, reads: &[Node<'_>]) -> bool {
+    let is_copied = |read: &Node| {
+        let mut calls = read.ancestors().filter(|it| it.is_call(&["copy_", "load_state_dict"]));
+        calls.any(|call| call.arguments().any(|it| it.contains(*read)))
+    };
+    let mut passes = class.method("forward").into_iter().flat_map(Node::reach).flat_map(Node::walk);
+    reads.iter().any(is_copied) && !passes.any(|it| it.is_own_attribute() && CHILDREN.contains(&it.name()))
 }
 
 /// A variable that is made and used up before the step loop starts, in a function or module that lasts as long as that loop.

@@ -34,13 +34,13 @@ pub(crate) fn may_be_kept(read: Node<'_>) -> bool {
         let is_known = is_new(call) || call.is_call(api::SAME_OBJECT) || call.name().ends_with('_');
         !is_known && (call.under(Kind::Effect, Role::Value).is_some() || !call.targets().is_empty())
     };
-    // One of torch's layers saves its input only for a backward pass.
+    // One of torch's layers, or its function, saves its input only for a backward pass.
     let only_computes = |call: Node| {
         let made = call.callee().map(Node::identities).unwrap_or_default();
         let mut layers = made.iter().filter(|it| it.is(Kind::Call)).peekable();
-        layers.peek().is_some()
-            && layers.all(|it| it.comes_from(&["torch.nn"]) && it.name() != "Sequential")
-            && call.gradients_are_off()
+        let is_layer = layers.peek().is_some()
+            && layers.all(|it| it.comes_from(&["torch.nn"]) && it.name() != "Sequential");
+        (is_layer || call.comes_from(&["torch.nn.functional"])) && call.gradients_are_off()
     };
     sharers(read).any(|node| {
         matches!(node.kind(), Kind::Return | Kind::Yield)

@@ -180,9 +180,14 @@ pub(crate) fn may_be_looked_up(function: Node<'_>) -> bool {
         "getattr" => {
             let in_module = call.positional(0).is_some_and(|it| it.dotted().is_some());
             let in_torch = call.positional(0).is_some_and(|it| it.comes_from(&["torch", "numpy"]));
+            let in_other_class = call.positional(0).is_some_and(Node::is_self)
+                && call.class().is_some_and(|class| {
+                    class.related_classes().iter().all(|it| !it.mro().contains(&function.scope()))
+                });
             call.positional(1).is_some_and(|name| !name.is(Kind::Text))
                 && !(is_method && in_module)
                 && !in_torch
+                && !in_other_class
         }
         "globals" | "eval" => !is_method && call.receiver().is_none() && call.module() == function.module(),
         _ => true,

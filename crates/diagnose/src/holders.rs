@@ -1,10 +1,11 @@
 //! Groups a census's holdings by the container or variable that is to blame for them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use whyoom_blame::{Fault, Question};
 use whyoom_evidence::{Bytes, Census, Frame, HolderPath, Holding, Link, Root};
-use whyoom_knowledge::frameworks::usage::{decodes_image, is_array, is_autograd_node, is_tensor};
+use whyoom_knowledge::frameworks::usage::{decodes_image, is_array, is_autograd_node, is_table, is_tensor};
 
 use crate::context::Context;
 use crate::thresholds::{GRAPH_NODE, share, total};
@@ -149,11 +150,29 @@ pub fn question<'a>(
     }
 }
 
-/// A path without the step into the history, which the cause already names.
-pub fn without_history(path: &HolderPath) -> Holder {
+/// A path as it is told: without the step into the history, which the cause already names, and a table's insides. Of a
+/// chain, two links show that it is one.
+pub fn told(path: &HolderPath, types: &[String]) -> Holder {
     let mut path = path.clone();
     path.links.pop_if(|link| *link == Link::Graph);
+    path.links.truncate(table_in(types).unwrap_or(usize::MAX));
+    while let Some(third) = third_repeat(&path.links) {
+        path.links.drain(third);
+    }
     Holder::Path(path)
+}
+
+fn table_in(types: &[String]) -> Option<usize> {
+    types.iter().position(|name| is_table(name))
+}
+
+/// Where the same attributes and keys come for the third time in a row.
+fn third_repeat(links: &[Link]) -> Option<Range<usize>> {
+    (1..=links.len() / 3).find_map(|length| {
+        let repeats =
+            |all: &[Link]| all[length..] == all[..2 * length] && all.iter().any(|it| *it != Link::Item);
+        links.windows(3 * length).position(repeats).map(|start| start + 2 * length..start + 3 * length)
+    })
 }
 
 /// What was at the end of a path when the census was taken.
@@ -162,10 +181,34 @@ pub fn contents(holding: &Holding) -> Option<Contents> {
     let example = holding.example.clone();
     let (items, count) = match holding.types.last() {
         _ if is_history(holding) => (Items::GraphNodes { saved_tensors: blocks }, holding.graph_nodes),
+        _ if let Some(at) = table_in(&holding.types) => {
+            (Items::Objects { type_name: holding.types[at].clone() }, *holding.counts.get(at)?)
+        }
         Some(name) if is_array(name) => (Items::Arrays(example), objects),
         Some(_) if blocks > 0 => (Items::Tensors(example), blocks),
         Some(name) if is_tensor(name) => (Items::Tensors(example), objects),
         name => (Items::Objects { type_name: name?.clone() }, objects),
     };
     Some(Contents { items, count, step: None })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn told_of(names: &str, types: &str) -> String {
+        let link = |name: &str| if name == "*" { Link::Item } else { Link::Attribute(name.into()) };
+        let path = HolderPath { root: Root::Unknown, links: names.split(' ').map(link).collect() };
+        let Holder::Path(path) = told(&path, &Vec::from_iter(types.split(' ').map(String::from))) else {
+            panic!()
+        };
+        path.links.iter().map(Link::to_string).collect()
+    }
+
+    #[test]
+    fn a_path_is_told_without_a_chains_length_or_a_tables_insides() {
+        assert_eq!(told_of("old net old net old net old net weight", ""), ".old.net.old.net.weight");
+        assert_eq!(told_of("rows * * * data", ""), ".rows[*][*][*].data");
+        assert_eq!(told_of("logs * _mgr blocks", "Net list DataFrame BlockManager tuple"), ".logs[*]");
+    }
 }

@@ -7,7 +7,7 @@ use whyoom_evidence::{Bytes, Census, Device, HolderPath, Holding, Link, Root};
 use whyoom_knowledge::frameworks::ipython::Kept;
 use whyoom_knowledge::frameworks::usage::{is_array, is_tensor};
 
-use crate::holders::{contents, without_history};
+use crate::holders::{contents, told};
 use crate::thresholds::{GRAPH_NODE, share, total};
 use crate::{Contents, Holder, MemoryId};
 
@@ -58,12 +58,7 @@ pub fn largest_holders(census: &Census, in_notebook: bool) -> Vec<HolderEntry> {
     for ((memory, _), group) in groups.into_iter().filter(|((_, root), _)| **root != Root::Unknown) {
         divide(&group, 0, &mut |path, bytes, remark| {
             let kept = Kept::of(path).filter(|_| in_notebook);
-            found.push(HolderEntry {
-                holder: without_history(path),
-                held: Some((memory, bytes)),
-                remark,
-                kept,
-            });
+            found.push(HolderEntry { holder: told(path, &[]), held: Some((memory, bytes)), remark, kept });
         });
     }
     let mut unheld: BTreeMap<Device, Bytes> = BTreeMap::new();

@@ -23,7 +23,7 @@ pub type Object = usize;
 pub enum Reference {
     /// An attribute or an item.
     Plain,
-    /// Through a closure or a bound method.
+    /// Through a closure or a bound method, or from an optimizer to a weight.
     Indirect,
     /// To a class, a module or a calling frame.
     Poor,

@@ -11,7 +11,9 @@ pub fn label(advice: &Advice) -> &'static str {
         LowerCapacity { .. } => "stored here, until the list is full",
         CancelTasks { .. } => "started here, and not finished",
         CopyConstant { .. } => "extended in place here",
-        UnlinkPrevious { .. } | DropFutures { .. } | DropClosures { .. } => "stored here, and kept",
+        EmptierNeverCalled { .. } | UnlinkPrevious { .. } | DropFutures { .. } | DropClosures { .. } => {
+            "stored here, and kept"
+        }
         NeverRead { .. } | ReaderNeverCalled { .. } => "stored here, and never read",
         KeepNewest { .. }
         | KeepFirst { .. }
@@ -117,6 +119,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             "{} is the very list {}, so it keeps what every call adds: start from a copy; later calls then no longer \
              see earlier ones' entries", code(variable), code(constant)),
         NeverRead { container } => format!("no code that ran reads {}: stop storing into it, or keep only the newest entry", code(container)),
+        EmptierNeverCalled { container, function } => format!(
+            "{} would empty {}, and this program never calls it: call it now and then", code(function), code(container)),
         ReaderNeverCalled { container, function } => format!(
             "{} is read only by {}, which this program never calls: keep only the newest entry, unless another \
              program needs them all", code(container), code(function)),

@@ -113,7 +113,7 @@ pub(crate) fn examine(cx: &Context) -> Results {
     host::find(cx, &mut results);
     lone_view::find(cx, &mut results);
     if results.findings.is_empty() && !cx.process.worker {
-        results.findings.extend(stale::intermediate_array(cx));
+        stale::arrays::find(cx, &mut results);
     }
     array_spike::find(cx, &mut results);
     worker_copy::find(cx, &mut results);

@@ -27,6 +27,11 @@ pub fn is_tensor(type_name: &str) -> bool {
     matches!(type_name, "Tensor" | "Parameter")
 }
 
+/// Whether it is one of pandas's tables, whose insides nobody names.
+pub fn is_table(type_name: &str) -> bool {
+    ["DataFrame", "Series"].contains(&type_name)
+}
+
 pub fn is_array(type_name: &str) -> bool {
     type_name == "numpy.ndarray"
 }

@@ -35,6 +35,8 @@ pub const RAW_PREFIX: &str = "_raw";
 pub const NATIVE_TENSOR_BYTES: usize = 320;
 /// The type of the table in which a tensor keeps its hooks.
 pub const HOOK_TABLE: &str = "OrderedDict";
+/// The type of an optimizer's `state`, whose keys are the weights.
+pub const OPTIMIZER_STATE: &str = "collections.defaultdict";
 
 /// Which allocator for cards the environment's variables choose.
 pub fn allocator(variable: impl Fn(&str) -> Option<String>) -> Allocator {

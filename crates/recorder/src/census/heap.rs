@@ -76,6 +76,21 @@ impl<'py> PythonHeap<'py> {
         self.kinds.of(self.object(address))
     }
 
+    /// A weight is named by its model, though the way through its optimizer's lists and state is often shorter.
+    fn put_off_parameters(&mut self, references: &mut [(Address, Reference)]) {
+        for (target, reference) in references {
+            if self.kind(*target) == Kind::Tensor
+                && self
+                    .data
+                    .tensors
+                    .as_ref()
+                    .is_some_and(|tensors| tensors.is_parameter(self.object(*target)))
+            {
+                *reference = Reference::Indirect;
+            }
+        }
+    }
+
     /// `out[first..]` is what the collector knows of the tensor.
     fn open_tensor(&mut self, tensor: Object<'py>, out: &mut Vec<(Address, Reference)>, first: usize) {
         for &(target, _) in &out[first..] {
@@ -127,6 +142,9 @@ impl Heap for PythonHeap<'_> {
             };
             out.push((target.address(), reference));
         });
+        if kind == Kind::List || kind == Kind::Dict && object.class().name() == torch::OPTIMIZER_STATE {
+            self.put_off_parameters(&mut out[first..]);
+        }
         let mut add = |target: Object<'_>| out.push((target.address(), Reference::Plain));
         let data = match kind {
             Kind::Tensor => {

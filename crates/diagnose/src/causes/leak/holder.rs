@@ -153,7 +153,7 @@ fn held(
             cx.program.packer_of(type_name, allocations).or_else(|| cx.program.node_hook(&main.path))
     {
         let mut finding = cx.finding(Leak { kind: Kind::Cycle, ..Leak::default() }, memory);
-        finding.holder = Some(holders::without_history(&main.path));
+        finding.holder = Some(holders::told(&main.path, &main.types));
         cx.adopt(&mut finding, answer);
         return finding;
     }
@@ -169,7 +169,9 @@ fn held(
     let store = stored_at.iter().find(|frame| frame.user).or(stored_at.first());
     finding.blame = store.map(|frame| Blame { line: cx.line(frame), basis: Basis::Observed });
     let path = answer.as_ref().and_then(|answer| answer.holder.as_ref()).unwrap_or(&main.path);
-    finding.holder = Some(holders::without_history(path));
+    // The types are those of the run's own path.
+    let types = if path.links.len() == main.path.links.len() { &main.types[..] } else { &[] };
+    finding.holder = Some(holders::told(path, types));
     finding.contents = match main.counts.last() {
         Some(&count) if kind == Kind::View && !holders::is_history(main) => {
             Some(Contents { items: Items::Views(main.example.clone()), count, step })

@@ -226,10 +226,12 @@ fn is_alias(variable: &Finding, container: &Finding) -> bool {
         && variable.allocated_at == container.allocated_at
 }
 
-/// A holder's path as far as its first container.
+/// A holder's path as far as its first container, or the second link of a chain.
 fn container(holder: Option<&Holder>) -> Option<(&Root, &[Link])> {
     let Some(Holder::Path(path)) = holder else { return None };
-    Some((&path.root, path.links.split(|link| *link == Link::Item).next()?))
+    let links = path.links.split(|link| *link == Link::Item).next()?;
+    let chain = (1..links.len()).find(|&at| links[..at].contains(&links[at]));
+    Some((&path.root, &links[..chain.unwrap_or(links.len())]))
 }
 
 /// Containers of tensors that every step writes to and that do not grow, which look guilty beside a leak.

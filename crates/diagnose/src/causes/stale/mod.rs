@@ -2,12 +2,13 @@
 //! and training never adopted, a finished stage's model, what set-up used and left behind, or the last step's
 //! result while its successor is made.
 
+pub(super) mod arrays;
 mod deletable;
 mod stages;
 
 use deletable::deletable;
 use stages::{finished_stage, training_state};
-use whyoom_blame::{Fault, Symptom};
+use whyoom_blame::Symptom;
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Census, Held, Memory, Phase, PhaseKind, Root, Step};
 use whyoom_knowledge::Activity;
@@ -17,7 +18,7 @@ use crate::context::{Context, Results};
 use crate::holders;
 use crate::thresholds::{FEWEST_STEPS, GROWTH, SPIKE, WARM_UP, share, total};
 use crate::trend::{self, Shape};
-use crate::{Finding, Holder, MemoryId, Note, Subject};
+use crate::{Finding, Holder, Note, Subject};
 
 /// The last step's results, or a constructor's, matter when they are this large, and this part of the peak.
 const STALE_RESULT: Bytes = 48 * MIB;
@@ -100,39 +101,34 @@ fn is_large(finding: &Finding, memory: &Memory) -> bool {
     bytes >= GROWTH && share(bytes, peak) >= KEPT_SHARE
 }
 
+/// What would go with its holder. A recurrent layer lists its weights twice, and an optimizer lists those that it never
+/// moves, so for weights only the source can tell.
+fn its_own(block: &Held) -> Bytes {
+    block.bytes.saturating_sub(block.shared).max(block.parameters)
+}
+
 fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
     let from_set_up = |block: &Held| {
         let site = cx.site(block.device, block.stack).filter(|site| site.last_step < WARM_UP && !site.mapped);
         let stays = site.is_some_and(|site| site.live.at(cx.process.steps.saturating_sub(1)) >= block.bytes);
-        if stays { block.bytes.saturating_sub(block.shared) } else { 0 }
+        if stays { its_own(block) } else { 0 }
     };
     let peak = cx.without_workspaces(memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?);
     let found = deletable(cx, memory, &Stale::Intermediate, None, from_set_up);
     // A model's layers are found one by one.
-    let parts = found.iter().filter(|part| part.blamed_at() == found[0].blamed_at());
-    let bytes = Some(total(parts.filter_map(|part| part.bytes)));
-    let finding = Finding { bytes, ..found.into_iter().next()? };
+    let mut parts = found.into_iter();
+    let mut finding = parts.next()?;
+    for part in parts {
+        if part.blamed_at() == finding.blamed_at()
+            && let (Some(Holder::Path(whole)), Some(Holder::Path(path))) = (&mut finding.holder, &part.holder)
+        {
+            let shared = whole.links.iter().zip(&path.links).take_while(|(a, b)| a == b).count();
+            whole.links.truncate(if whole.root == path.root { shared } else { usize::MAX });
+            (finding.bytes, finding.contents) =
+                (Some(total(finding.bytes.into_iter().chain(part.bytes))), None);
+        }
+    }
     finding.bytes.filter(|&bytes| bytes >= STALE_RESULT && share(bytes, peak) >= STALE_SHARE).map(|_| finding)
-}
-
-/// The same for a NumPy array, which only a census sees.
-pub(super) fn intermediate_array(cx: &Context) -> Option<Finding> {
-    let census = cx.settled_census()?;
-    let holding = census.holdings.iter().max_by_key(|holding| holding.array_bytes)?;
-    let (bytes, peak) = (holding.array_bytes, cx.process.host.iter().map(|sample| sample.anonymous).max()?);
-    let is_large =
-        bytes >= STALE_RESULT && share(bytes, peak) >= STALE_SHARE && holding.visible_bytes <= bytes;
-    let step_loop = (is_large && cx.process.steps >= FEWEST_STEPS).then(|| cx.step_loop(None))?;
-    let answer = cx.program.culprit(&holders::question(holding, Fault::Intermediate, &[], &step_loop))?;
-    let mut finding = Finding {
-        bytes: Some(bytes),
-        holder: Some(Holder::Path(holding.path.clone())),
-        contents: holders::contents(holding),
-        certain: true,
-        ..cx.finding(Stale::Intermediate, MemoryId::Host)
-    };
-    cx.adopt(&mut finding, answer);
-    Some(finding)
 }
 
 /// What was made before the loop with the highest peak, and stays unread throughout it.
@@ -149,7 +145,7 @@ fn leftover(cx: &Context, memory: &Memory, results: &mut Results) -> Option<()> 
         let site =
             cx.site(block.device, block.stack).filter(|it| it.last_step <= steps.first_step && !it.mapped);
         let stays = site.is_some_and(|site| site.live.at(steps.last_step.saturating_sub(1)) >= block.bytes);
-        if stays { block.bytes.saturating_sub(block.shared) } else { 0 }
+        if stays { its_own(block) } else { 0 }
     };
     let stale = Stale::Leftover { since: steps.first_step };
     let finding = deletable(cx, memory, &stale, Some(index), from_before).into_iter().next()?;
