@@ -184,10 +184,8 @@ pub(crate) fn may_be_looked_up(function: Node<'_>) -> bool {
                 && call.class().is_some_and(|class| {
                     class.related_classes().iter().all(|it| !it.mro().contains(&function.scope()))
                 });
-            call.positional(1).is_some_and(|name| !name.is(Kind::Text))
-                && !(is_method && in_module)
-                && !in_torch
-                && !in_other_class
+            let is_elsewhere = is_method && in_module || in_torch || in_other_class;
+            call.positional(1).is_some_and(|name| !name.is(Kind::Text)) && !is_elsewhere
         }
         "globals" | "eval" => !is_method && call.receiver().is_none() && call.module() == function.module(),
         _ => true,
