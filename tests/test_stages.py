@@ -1,5 +1,7 @@
 """What one training loop leaves behind while the next one runs."""
 
+import pytest
+
 PROGRAM = """
     import abc
     import torch
@@ -69,17 +71,47 @@ def test_an_idle_recurrent_model_is_found_though_it_lists_its_weights_twice(shop
     assert (finding["cause"], finding["holder"]) == ("stale", "solver.spare")
 
 
-def test_an_array_from_before_the_loop_gets_a_note(shop):
-    program = """
+@pytest.mark.parametrize(("fitting", "found"), [("float(table.sum())", ["counts"]), ("self.keep(table)", [])])
+def test_an_array_that_set_up_handed_on_is_stale_unless_it_was_kept(shop, fitting, found):
+    program = f"""
         import numpy as np, torch
 
-        counts = np.ones((4096, 4096))
-        scale, model = float(counts.sum()), torch.nn.Linear(8, 8)
+        class Scaler:
+            def keep(self, table):
+                self.rows = table[1:]
+                return 1.0
+
+            def fit(self, table):
+                return {fitting}
+
+        counts, scaler = np.ones((8192, 4096)), Scaler()
+        scale, model = scaler.fit(counts), torch.nn.Linear(8, 8)
         for _ in range(12):
             model(torch.ones(8) / scale).sum().backward()
     """
     report = shop.diagnose(program).report
-    assert report["verdict"] == "healthy" and [note["holder"] for note in report["notes"]] == ["counts"]
+    assert [it["holder"] for it in report["findings"] + report["notes"]] == found
+
+
+def test_a_finished_model_is_found_behind_its_last_loss(shop):
+    program = """
+        import torch
+
+        def pretrain():
+            model = torch.nn.Linear(2048, 4096)
+            for _ in range(12):
+                loss = model(torch.ones(2048)).sum()
+                loss.backward()
+            return {"loss": loss}
+
+        result, head = pretrain(), torch.nn.Linear(8, 8)
+        for _ in range(60):
+            head(torch.ones(8)).sum().backward()
+        print(result)
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", 'result["loss"]')
+    assert '+    return {"loss": loss.detach()}' in finding["patch"]
 
 
 def test_a_weight_is_named_by_its_model_and_not_its_optimizer(shop):

@@ -261,6 +261,10 @@ pub enum Advice {
         attributes: String,
         names: Vec<String>,
     },
+    /// Its history leads to the weights.
+    DetachFinishedLoss {
+        loss: String,
+    },
     DeleteIntermediate {
         attribute: String,
     },

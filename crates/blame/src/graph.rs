@@ -162,6 +162,7 @@ fn carries(found: &Match<'_, '_>) -> bool {
     let is_start = store.how == How::Set && value.is_call(api::ALLOCATORS) && !store.site.repeats();
     let is_part = store.site.all(Role::Target).any(|part| part.value() == Some(store.place));
     !value.ends_history()
+        && !value.is_scalar()
         && !is_start
         && !ends_with_call(store, holder)
         && (store.how != How::Set

@@ -5,7 +5,8 @@ use whyoom_source::{Kind, Node, Role};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Reference};
 use crate::seen::Seen;
-use crate::set_up::sets_up;
+use crate::set_up::{is_part_of_other, sets_up};
+use crate::sharing::may_be_kept;
 use crate::sight;
 
 /// So many calls may lie between the function that runs the steps and the one that runs the model.
@@ -17,13 +18,23 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     let (class, reads) = (write.function()?.class()?, sight::reads_of_value(write)?);
     let is_only_run = |read: &Node<'a>| match read.method_call() {
         Some(call) if call.under(Kind::Effect, Role::Value).is_some() => true,
-        _ => read.role() == Role::Callee && read.gradients_are_off(),
+        _ if read.role() == Role::Callee => read.gradients_are_off(),
+        // Its weights are copied.
+        _ => read.gradients_are_off() && !may_be_kept(*read),
+    };
+    let is_new = |value: Node<'a>| match value.reaching()[..] {
+        [given] if value.is(Kind::Name) && given.is(Kind::Param) => {
+            let is_made_for_it =
+                |call: &Node<'a>| given.argument_in(*call).is_some_and(|it| !is_part_of_other(it));
+            given.reads() == [value] && matches!(&given.scope().callers()[..], [call] if is_made_for_it(call))
+        }
+        _ => !is_part_of_other(value),
     };
     let is_its_own = write.is_own_attribute()
         && holder.passes_through("Parameter")
         && sets_up(seen, write.scope())
         && write.statement().all(Role::Target).count() == 1
-        && write.given().is_some_and(|from| from.parts.is_empty() && !crate::set_up::is_part_of_other(from.node))
+        && write.given().is_some_and(|from| from.parts.is_empty() && is_new(from.node))
         && write.mentions().iter().all(|it| !it.is_written() || *it == write)
         // A module saves its children, and a library's class may.
         && !class.inherits(|base| !["object", "abc.ABC"].contains(&base))

@@ -119,3 +119,24 @@ pub(crate) fn graph<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_shared: bool) -
         symptoms::without_gradients(pass).filter(|_| graph::needs_no_gradients(pass)),
     ))
 }
+
+/// The one place that hands on the tensor which the step loop backpropagates, and not just its value.
+pub(crate) fn finished_loss<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
+    let [pass] = seen.step_loop?.backward_passes()[..] else { return None };
+    let loss = pass.positional(0).or(pass.receiver()).filter(|it| it.is(Kind::Name))?;
+    let hands_on = |read: &Node<'a>| {
+        let is_kept = |call: Node<'a>| {
+            call.is_call(&["append", "dict"])
+                || call.callee().and_then(Node::definition).is_some_and(|it| it.is(Kind::Class))
+        };
+        let is_stored = |it: Node| {
+            matches!(it.kind(), Kind::Return | Kind::Assign | Kind::Tuple | Kind::List | Kind::Pair)
+        };
+        read.may_run() && (read.parent().is_some_and(is_stored) || read.passed_to().is_some_and(is_kept))
+    };
+    let read = Shortlist::of(loss.reads().into_iter().filter(hands_on)).sole()?;
+    // A history cannot be backpropagated twice.
+    let edits = (pass.precedes(read) && !seen.project.mentions("retain_graph"))
+        .then(|| vec![graph_kept::detached(read)]);
+    Some(Culprit::new(read, Advice::DetachFinishedLoss { loss: read.excerpt() }, edits))
+}

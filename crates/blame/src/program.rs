@@ -108,15 +108,16 @@ impl Program {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
             Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
-            Fault::Leftover => {
-                let found =
-                    set_up::leftover(&seen, &holder).or_else(|| shared_table::leftover(&seen, &holder));
+            Fault::Leftover | Fault::SoleLeftover => {
+                let found = set_up::leftover(&seen, &holder, question.fault == Fault::SoleLeftover)
+                    .or_else(|| shared_table::leftover(&seen, &holder));
                 (found.or_else(|| crate::idle_model::culprit(&seen, &holder))?, None)
             }
             Fault::LeftoverView => {
                 (lone::view(&seen, &holder).or_else(|| lone::views(&seen, &holder))?, None)
             }
             Fault::LeftoverGraph => (lone::graph(&seen, &holder, !question.rivals.is_empty())?, None),
+            Fault::FinishedLoss => (lone::finished_loss(&seen)?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
         };
@@ -192,6 +193,13 @@ impl Program {
 
     pub fn is_loop_header(&self, frame: &Frame) -> bool {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
+    }
+
+    pub fn stores_a_number(&self, frame: &Frame) -> bool {
+        let line = self.project().statement_at(&frame.file, frame.line);
+        line.filter(|it| matches!(it.kind(), Kind::Assign | Kind::AugAssign))
+            .and_then(Node::value)
+            .is_some_and(Node::is_scalar)
     }
 
     /// Whether this line is a simple statement that reads the variable.

@@ -18,6 +18,10 @@ pub enum Fault {
     Intermediate,
     /// Stale, in a variable from before the step loop.
     Leftover,
+    /// The same, where the run shows that nothing but the variable leads to the data.
+    SoleLeftover,
+    /// The loss of a training loop that has ended, which is the step loop of the question.
+    FinishedLoss,
     /// One view from before the step loop, of a base that nothing else keeps.
     LeftoverView,
     /// One value, from before the step loop or from a rare step, with a history that stays.

@@ -85,10 +85,13 @@ fn only_lends_weights(class: Node<'_>, reads: &[Node<'_>]) -> bool {
 }
 
 /// A variable that is made and used up before the step loop starts, in a function or module that lasts as long as that loop.
-pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+/// With `is_sole`, the run has shown that none of its uses kept it.
+pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) -> Option<Culprit<'a>> {
     let at = holder.objects.iter().rposition(|object| matches!(object.via, Reference::Variable(_)))?;
     let variable = *holder.objects[at].bindings.iter().min()?;
     let (statement, scope) = (variable.statement(), variable.scope());
+    // An array may have been handed to C by its address.
+    let is_sole = is_sole && !variable.project.mentions("ctypes");
     // A suspended generator's steps are the turns of its own loop.
     let yields = || scope.results(Kind::Yield).first()?.loops().last();
     let steps = if at == 0 { seen.start_of_steps_in(scope) } else { yields() }?;
@@ -110,6 +113,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
             && block.iter().any(|later| later.contains(*read))
             && !read.ancestors().any(is_lazy)
             && (is_called
+                || is_sole
                 || fills(*read)
                 || is_list_of_models && only_runs_each(*read)
                 || !may_be_kept(*read)
@@ -123,7 +127,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpr
         && variable.bindings().iter().all(|it| block.contains(&it.statement()) && it.precedes(steps) && it.assignment().is_some())
         && statement.all(Role::Target).count() == 1
         // Its value must have no older name either.
-        && variable.given().is_some_and(|from| from.parts.is_empty() && !is_part_of_other(from.node))
+        && (is_sole || variable.given().is_some_and(|from| from.parts.is_empty() && !is_part_of_other(from.node)))
         // What nothing reads at all may be there to take up room.
         && reads.iter().any(|read| !fills(*read))
         && reads.iter().all(is_used_up);

@@ -6,7 +6,7 @@ use whyoom_source::{Kind, Node, Role, closure};
 use crate::uses;
 
 /// Functions that hand on the items of their arguments, and keep nothing.
-const ITERATORS: &[&str] = &["zip", "enumerate", "reversed", "sorted", "tqdm"];
+const ITERATORS: &[&str] = &["zip", "enumerate", "reversed", "sorted", "tqdm", "list", "dict"];
 /// Calls that keep nothing of their arguments or receiver, and give nothing of them back.
 const CONSUMERS: &[&str] = &["copy_", "load_state_dict", "print", "deepcopy", "tensor"];
 

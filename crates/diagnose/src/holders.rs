@@ -55,6 +55,16 @@ pub fn host_bytes(holding: &Holding) -> Bytes {
     total([holding.object_bytes, holding.array_bytes, holding.graph_nodes.saturating_mul(GRAPH_NODE)])
 }
 
+/// How to ask whether this holding is left over from before a loop.
+pub fn leftover_fault(holding: &Holding) -> Fault {
+    let data = block_bytes(holding).saturating_add(holding.array_bytes);
+    if holding.path.links.is_empty() && holding.sole_bytes >= data {
+        Fault::SoleLeftover
+    } else {
+        Fault::Leftover
+    }
+}
+
 pub fn by_key(census: &Census) -> BTreeMap<String, Vec<&Holding>> {
     let mut groups: BTreeMap<String, Vec<&Holding>> = BTreeMap::new();
     for (key, holding) in census.holdings.iter().filter_map(|holding| Some((key(holding)?, holding))) {
@@ -120,7 +130,11 @@ impl<'a> Holdings<'a> {
 pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let all = holdings.main().into_iter().chain(holdings.0.iter().map(|entry| entry.0));
     let mut watched = all.filter_map(|holding| cx.process.observation_of(&holding.path));
-    let stack = watched.find_map(|seen| seen.growth().next()).map(|store| cx.frames(store.stack));
+    // Writing a number into a tensor that has a history lengthens that, but is not what gave it one.
+    let is_cause = |stack: &Vec<Frame>| {
+        holdings.fault() != Fault::Graph || !stack.first().is_some_and(|it| cx.program.stores_a_number(it))
+    };
+    let stack = watched.find_map(|seen| seen.growth().map(|store| cx.frames(store.stack)).find(is_cause));
     // An image gets its pixels at its first use, which is not where it was stored.
     let stack = stack.filter(|stack| !stack.iter().any(decodes_image));
     // A loop's variable only names one thing after another, each of which may be larger than the last.

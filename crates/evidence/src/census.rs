@@ -72,6 +72,9 @@ pub struct Holding {
     pub visible_bytes: Bytes,
     /// The data of NumPy arrays, and of tensors that borrow it.
     pub array_bytes: Bytes,
+    /// The part of those and of the blocks that has one tensor or array, to which one reference leads.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub sole_bytes: Bytes,
     /// Python objects themselves.
     pub object_bytes: Bytes,
     /// The stacks that made the most of those arrays and objects, by a sample of them.

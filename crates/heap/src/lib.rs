@@ -52,6 +52,8 @@ pub struct Data {
     pub foreign: Bytes,
     /// How much of it this object can see.
     pub visible: Bytes,
+    /// Whether it is this object's alone, and one reference leads to this object.
+    pub is_sole: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -75,6 +75,7 @@ impl Tally {
         other.blocks.into_values().for_each(|block| self.add_block(block));
         other.sampled.into_iter().for_each(|(stack, bytes)| *self.sampled.entry(stack).or_default() += bytes);
         self.holding.visible_bytes += other.holding.visible_bytes;
+        self.holding.sole_bytes += other.holding.sole_bytes;
         self.holding.array_bytes += other.holding.array_bytes;
         self.holding.object_bytes += other.holding.object_bytes;
         self.holding.graph_nodes += other.holding.graph_nodes;
@@ -173,6 +174,8 @@ impl<'a, H: Heap> Merger<'a, H> {
         if let Some(data) = (marks & HAS_DATA != 0).then(|| self.walk.data.get(&index)).flatten() {
             data.block.into_iter().for_each(|block| tally.add_block(block));
             tally.holding.array_bytes += data.foreign;
+            tally.holding.sole_bytes +=
+                if data.is_sole { data.block.map_or(data.foreign, |it| it.bytes) } else { 0 };
             tally.holding.visible_bytes += self.walk.moved_visible.get(&index).unwrap_or(&data.visible);
             tally.largest = tally.largest.max(Some((data.visible, index)));
         }

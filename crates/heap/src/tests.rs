@@ -32,7 +32,7 @@ impl Toy {
         let object = self.add("Tensor");
         let block = Held { bytes: MIB, count: 1, ..Held::default() };
         self.thing(object).description.data =
-            Some(Data { address, block: Some(block), foreign: 0, visible: MIB });
+            Some(Data { address, block: Some(block), foreign: 0, visible: MIB, is_sole: true });
         object
     }
 

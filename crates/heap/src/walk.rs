@@ -135,6 +135,7 @@ impl Walk {
         if data.block.is_some() || data.foreign > 0 {
             let owner = *self.claimed.entry(data.address).or_insert(index);
             if let Some(first) = self.data.get_mut(&owner) {
+                first.is_sole = false;
                 // A parameter may have adopted a tensor that another variable still has.
                 let parameters = data.block.map_or(0, |block| block.parameters);
                 first.block.iter_mut().for_each(|block| block.parameters = block.parameters.max(parameters));

@@ -34,6 +34,12 @@ const SPIKE_RISE: Bytes = 48 * MIB;
 const MOST_RUNNING: u32 = 3;
 /// With a tolerance, growth too small for the usual schedule is looked at after these steps.
 const CLOSER_LOOKS: [Step; 2] = [6, 16];
+/// A later training loop gets a census after this many of its steps, if tensors take enough room for a finished stage's
+/// model to be among them. So many loops do.
+const STAGE_STEPS: Step = 4;
+const STAGE_TENSORS: Bytes = 32 * MIB;
+const MOST_STAGES: u32 = 2;
+const STAGE_SLOT: u32 = 12;
 /// Checkpoints are this far apart at first, then a tenth of the run so far, up to the longest.
 const CHECKPOINT_GAPS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 
@@ -62,6 +68,13 @@ impl Level {
 pub struct CensusRequest {
     pub occasion: Occasion,
     pub slot: u32,
+}
+
+impl CensusRequest {
+    /// Whether something has grown, whose store is then to be watched for.
+    pub fn is_for_growth(self) -> bool {
+        self.occasion == Occasion::Growth && self.slot != STAGE_SLOT
+    }
 }
 
 /// What has come of the requests so far.
@@ -98,6 +111,9 @@ pub struct Schedule {
     usual: (Option<PhaseKind>, Step),
     /// The usual census is to be taken in the next call of the model.
     pub usual_is_due: bool,
+    /// The latest training loop, and its steps if it is not the first.
+    stage: Option<(u32, Option<Step>)>,
+    stages: u32,
     peaks: u32,
     peak_step: Step,
 }
@@ -121,6 +137,17 @@ impl Schedule {
             return Some(self.usual_request());
         }
         None
+    }
+
+    /// A later stage that is smaller than the first shows no growth, and may still keep the first's model.
+    pub fn on_training_step(&mut self, loop_index: u32) -> Option<CensusRequest> {
+        let (known, steps) = self.stage.get_or_insert((loop_index, None));
+        *steps =
+            if std::mem::replace(known, loop_index) == loop_index { steps.map(|it| it + 1) } else { Some(1) };
+        let is_due =
+            *steps == Some(STAGE_STEPS) && self.level.tensors >= STAGE_TENSORS && self.stages < MOST_STAGES;
+        self.stages += u32::from(is_due);
+        is_due.then_some(CensusRequest { occasion: Occasion::Growth, slot: STAGE_SLOT })
     }
 
     /// Whether the level at the end of a step needs looking at.
@@ -254,6 +281,15 @@ mod tests {
         };
         end(SETTLED, Level::default());
         end(FIRST_REVIEW, Level { host: host * MIB, free: free * MIB, ..Level::default() }).is_some()
+    }
+
+    #[test]
+    fn only_two_later_training_loops_get_a_census() {
+        let mut schedule =
+            Schedule { level: Level { tensors: STAGE_TENSORS, ..Level::default() }, ..Schedule::default() };
+        let due =
+            (0..50).filter(|step| schedule.on_training_step(step / 10).is_some_and(|it| !it.is_for_growth()));
+        assert_eq!(Vec::from_iter(due), [13, 23]);
     }
 
     #[test]

@@ -38,7 +38,7 @@ impl<'py> DataFinder<'py> {
         let whole = block.map_or(foreign, |block| block.bytes);
         let (foreign, visible) =
             (if block.is_some() { 0 } else { foreign }, visible.map_or(whole, |seen| seen.min(whole)));
-        (address != 0).then_some(Data { address, block, foreign, visible })
+        (address != 0).then_some(Data { address, block, foreign, visible, is_sole: false })
     }
 
     /// The stack that made an object's data or, with none, the object, if that is in the sample.
@@ -81,12 +81,13 @@ impl<'py> DataFinder<'py> {
             && let Some(whole) =
                 tensors.lender(tensor, data.address).and_then(|array| self.of_array(array, drop))
         {
-            return Some(Data { visible: data.visible, ..whole });
+            return Some(Data { visible: data.visible, is_sole: false, ..whole });
         }
         match &mut data.block {
             Some(block) => {
                 block.parameters = if tensors.is_parameter(tensor) { block.bytes } else { 0 };
                 block.shared = if tensor.reference_count() > 1 { block.bytes } else { 0 };
+                data.is_sole = block.shared == 0;
             }
             // Only its storage knows what such a view keeps alive.
             None if self.began_late => data.foreign = tensors.storage_bytes(tensor).unwrap_or(data.foreign),
@@ -110,7 +111,11 @@ impl<'py> DataFinder<'py> {
         owner.objects().for_each(&mut add);
         while let Some(base) = owner.base() {
             if self.tensors.as_ref().is_some_and(|tensors| tensors.is_tensor(base)) {
-                return self.of_tensor(base).map(|data| Data { visible: visible.min(data.visible), ..data });
+                return self.of_tensor(base).map(|data| Data {
+                    visible: visible.min(data.visible),
+                    is_sole: false,
+                    ..data
+                });
             }
             let Some(array) = Array::of(base) else {
                 add(base);
@@ -118,7 +123,11 @@ impl<'py> DataFinder<'py> {
             };
             owner = array;
         }
-        self.at(owner.data_address(), if owner.owns_data() { owner.bytes()? } else { 0 }, Some(visible))
+        // Each view refers to its base.
+        let is_sole = array.reference_count() == 1 && Array::of(array)?.base().is_none();
+        let data =
+            self.at(owner.data_address(), if owner.owns_data() { owner.bytes()? } else { 0 }, Some(visible))?;
+        Some(Data { is_sole, ..data })
     }
 
     pub fn shape(&self, object: Object<'py>) -> Option<Shape> {

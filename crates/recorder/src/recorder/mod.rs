@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 pub use tasks::{Pending, SteppingThread, Tasks};
 use whyoom_cpython::{Layout, StackReader};
 use whyoom_evidence::{
-    Change as StoreChange, Frame, Gap, HolderPath, Observation, Process, StackId, Step, Store,
+    Change as StoreChange, Frame, Gap, HolderPath, Observation, PhaseKind, Process, StackId, Step, Store,
 };
 use whyoom_steps::{Change, Counter, Value};
 
@@ -176,7 +176,11 @@ impl Recorder {
             self.pending.add().measure_cards = true;
         }
         if !is_worker {
-            self.pending.add_census(self.schedule.usual_at_end_of(step, self.locator.steps.current_kind()));
+            let kind = self.locator.steps.current_kind();
+            if kind == PhaseKind::Training {
+                self.pending.add_census(self.schedule.on_training_step(ended.loop_index));
+            }
+            self.pending.add_census(self.schedule.usual_at_end_of(step, kind));
         }
         let level = &mut self.schedule.level;
         (level.tensors, level.blocks) = (self.accounts.live_bytes(), self.accounts.live_blocks());

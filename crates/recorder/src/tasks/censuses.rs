@@ -84,7 +84,7 @@ impl Context {
     fn begin(recorder: &mut Recorder, request: CensusRequest) -> Context {
         let is_young = recorder.time_in_steps() < YOUNG_LOOP;
         let censuses = &mut recorder.schedule.censuses;
-        let watches = request.occasion == Occasion::Growth && censuses.watches < MOST_WATCHES;
+        let watches = request.is_for_growth() && censuses.watches < MOST_WATCHES;
         let pauses = watches && is_young && censuses.pauses < MOST_PAUSES;
         censuses.begun += 1;
         censuses.running += 1;

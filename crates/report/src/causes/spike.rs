@@ -90,6 +90,9 @@ fn advice(spike: &Spike, subject: &Subject) -> String {
         (Origin::OtherCode, Some((_, usual))) => {
             subject.advice_or(&format!("do this in batches of about {usual}, as the usual step does"))
         }
+        (Origin::OtherCode, None) if spike.odd_tensor.as_ref().is_some_and(|it| it.odd.model_input) => {
+            subject.advice_or("give the model about as much at a time as the usual step does: pad less, crop, or take fewer samples")
+        }
         (Origin::OtherCode, None) if finding.memory.is_card() => {
             subject.advice_or("do this in smaller pieces, or on the CPU")
         }

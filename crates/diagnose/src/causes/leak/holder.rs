@@ -142,10 +142,12 @@ fn held(
 ) -> Finding {
     let (fault, main) = (holdings.fault(), holdings.main());
     let kind = match fault {
-        Fault::Graph | Fault::LeftoverGraph => Kind::Graph,
+        Fault::Graph | Fault::LeftoverGraph | Fault::FinishedLoss => Kind::Graph,
         Fault::View | Fault::LeftoverView => Kind::View,
         Fault::Cycle => Kind::Cycle,
-        Fault::Retained | Fault::Stale | Fault::Intermediate | Fault::Leftover => Kind::Retained,
+        Fault::Retained | Fault::Stale | Fault::Intermediate | Fault::Leftover | Fault::SoleLeftover => {
+            Kind::Retained
+        }
     };
     let Some(main) = main else { return cx.finding(Leak { kind, ..Leak::default() }, memory) };
     if let Root::Unnamed { type_name } = &main.path.root

@@ -33,6 +33,10 @@ const LEVEL_SHARE: f64 = 0.8;
 const FAILED_RISE_RATIO: f64 = 1.5;
 /// Joining what many steps collected takes up to this many times its size.
 const JOINING: Bytes = 4;
+/// What a loop keeps between its steps may be just its batch, up to this part of their rise.
+const BATCH_SHARE: f64 = 2.0 / 3.0;
+/// Its first step is lower, with no batch left from the one before, but has this part of the next one's peak.
+const ALIKE_SHARE: f64 = 0.6;
 /// Building a model explains a step's rise if the model is this part of it.
 const BUILDING_SHARE: f64 = 0.5;
 /// A stack with this part of a rise made it, whatever was allocated last.
@@ -134,7 +138,7 @@ pub(crate) fn spikes(cx: &Context, memory: &Memory) -> Vec<TallStep> {
 fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -> Vec<TallStep> {
     let lowest = memory.timeline.iter().map(|span| span.floor).min().unwrap_or(0);
     let pooled = super::fragmentation::pooled_bytes(memory);
-    let is_spike = |tall: &&TallStep| {
+    let is_spike = |tall: &TallStep| {
         let Some(usual) = usual_rise(cx, memory, tall.phase) else { return false };
         let floor = tall.before.max(tall.after);
         // A graph's replays use its pool without allocating, so they would seem small beside its capture.
@@ -148,7 +152,29 @@ fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -
             && !joins_collection
             && !builds_a_model(cx, memory, tall)
     };
-    memory.tall_steps.iter().filter(is_spike).copied().collect()
+    memory.tall_steps.iter().map(|tall| over_main_loop(cx, memory, tall)).filter(is_spike).collect()
+}
+
+/// A second loop whose steps are all tall keeps its batch from one to the next. That is a part of its height, and no
+/// collection, which would be joined only once.
+fn over_main_loop(cx: &Context, memory: &Memory, tall: &TallStep) -> TallStep {
+    let is_main = |phase: u32| cx.main_phase() == Some(phase as usize);
+    let is_alike = |other: &TallStep| {
+        other.phase == tall.phase
+            && other.step.abs_diff(tall.step) == 1
+            && share(other.peak, tall.peak) >= ALIKE_SHARE
+    };
+    // The loop's first batch may have been made before it was known to have begun, in the main loop's last step.
+    let earlier = memory.timeline.iter().rev().filter(|span| span.step < tall.step && is_main(span.phase));
+    let level = earlier.take(2).map(|span| span.floor).min();
+    let is_own = |level: &Bytes| {
+        let kept = tall.before.max(tall.after).saturating_sub(*level);
+        !is_main(tall.phase)
+            && kept > 0
+            && share(kept, tall.rise()) <= BATCH_SHARE
+            && memory.tall_steps.iter().any(is_alike)
+    };
+    level.filter(is_own).map_or(*tall, |level| TallStep { before: level, after: level, ..*tall })
 }
 
 /// Making another model, or moving one through this memory, is set-up even if steps came before it. A model

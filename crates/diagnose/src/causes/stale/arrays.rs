@@ -2,7 +2,7 @@
 
 use whyoom_blame::Fault;
 
-use super::{KEPT_SHARE, LEFTOVER_SHARE, STALE_RESULT, STALE_SHARE, Stale};
+use super::{KEPT_SHARE, STALE_RESULT, STALE_SHARE, Stale};
 use crate::context::{Context, Results};
 use crate::thresholds::{FEWEST_STEPS, GROWTH, SPIKE, share};
 use crate::{Finding, Holder, MemoryId, Note, Subject, holders};
@@ -31,8 +31,8 @@ pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
         results.findings.push(finding);
     } else if is_from(GROWTH, KEPT_SHARE) {
         let since = cx.phase(cx.main_phase()? as u32)?.first_step;
-        let finding = ask(Fault::Leftover, Stale::Leftover { since })?;
-        match is_from(SPIKE, LEFTOVER_SHARE) && cx.process.memories.len() == 1 {
+        let finding = ask(holders::leftover_fault(holding), Stale::Leftover { since })?;
+        match is_from(SPIKE, STALE_SHARE) && cx.process.memories.len() == 1 {
             true => results.findings.push(finding),
             false => results.notes.push(Note::Leftover(Subject::of(&finding))),
         }

@@ -78,6 +78,7 @@ pub(super) fn deletable<'a>(
             let site = cx.site(block.device, block.stack).filter(|site| site.last_step > 0);
             let step_loop = cx.step_loop(during.or(site.map(|site| site.phase)));
             let allocations = [cx.frames(block.stack)];
+            let fault = if fault == Fault::Leftover { holders::leftover_fault(main) } else { fault };
             let question =
                 Question { rivals: &rivals, ..holders::question(main, fault, &allocations, &step_loop) };
             Some((main, block, cx.program.culprit(&question)?))

@@ -1,12 +1,13 @@
 //! What an earlier training loop leaves behind during the last.
 
-use whyoom_evidence::{Held, Memory, Phase, PhaseKind, Site};
+use whyoom_blame::Fault;
+use whyoom_evidence::{Bytes, Held, Holding, Memory, Phase, PhaseKind, Site};
 use whyoom_knowledge::Activity;
 
 use super::{KEPT_SHARE, Stale, deletable, is_large};
 use crate::context::Context;
 use crate::thresholds::{GROWTH, share, total};
-use crate::{Finding, Note, Subject};
+use crate::{Finding, Note, Subject, holders};
 
 /// Gradients are a third of what Adam leaves, and a quarter with AMSGrad.
 const LEAST_GRADIENTS: f64 = 0.2;
@@ -48,7 +49,41 @@ pub(super) fn finished_stage(cx: &Context, memory: &Memory) -> Option<Finding> {
     let stale = Stale::FinishedStage { ended: earlier.last_step };
     let found = deletable(cx, memory, &stale, Some(index), left_over);
     let bytes = Some(total(found.iter().filter_map(|finding| finding.bytes)));
-    Some(Finding { bytes, ..found.into_iter().next()? }).filter(|finding| is_large(finding, memory))
+    let in_variables = found.into_iter().next().map(|finding| Finding { bytes, ..finding });
+    let is_large = |finding: &Finding| is_large(finding, memory);
+    in_variables.filter(is_large).or_else(|| behind_history(cx, memory, stale, left_over).filter(is_large))
+}
+
+/// A loss that is kept as a tensor leads to all of its model's weights, and they to their gradients. A census gives a
+/// history only what no variable leads to.
+fn behind_history(
+    cx: &Context,
+    memory: &Memory,
+    stale: Stale,
+    weigh: impl Fn(&Held) -> Bytes,
+) -> Option<Finding> {
+    let weight =
+        |holding: &Holding| total(holding.blocks.iter().filter(|it| it.device == memory.device).map(&weigh));
+    let (earlier, index) = last_two_stages(cx)?;
+    let census =
+        cx.settled_census().filter(|it| cx.phase(index).is_some_and(|last| it.step >= last.first_step))?;
+    let holding = census.holdings.iter().filter(|it| holders::is_history(it)).max_by_key(|it| weight(it))?;
+    let weights = holding.blocks.iter().filter(|it| it.parameters > 0).max_by_key(|it| it.parameters)?;
+    let answer = cx.program.culprit(&holders::question(
+        holding,
+        Fault::FinishedLoss,
+        &[],
+        &cx.frames(earlier.stack),
+    ))?;
+    let mut finding = Finding {
+        bytes: Some(weight(holding)),
+        holder: Some(holders::told(&holding.path, &[])),
+        allocated_at: cx.line_of(weights.stack),
+        certain: true,
+        ..cx.finding(stale, memory.device)
+    };
+    cx.adopt(&mut finding, answer);
+    Some(finding)
 }
 
 /// Gradients that the last loop never replaced, with the optimizer state of their time. The source need not show
