@@ -94,12 +94,14 @@ class Shell:
         self.shown = ""
 
     def answers(self, keys, words):
+        """Types the keys, waits for the words, and returns what was shown before them."""
         os.write(self.terminal, keys.encode())
         deadline = time.monotonic() + PATIENCE
         while words not in self.shown:
             assert select.select([self.terminal], [], [], max(0, deadline - time.monotonic()))[0], self.shown
             self.shown += os.read(self.terminal, 4096).decode(errors="replace")
-        self.shown = self.shown.partition(words)[2]
+        before, _, self.shown = self.shown.partition(words)
+        return before
 
 
 @pytest.fixture
@@ -124,8 +126,29 @@ def test_a_program_that_makes_its_own_process_group_keeps_the_terminal(shop, she
             raise SystemExit(7)
         """,
     )
-    shell.answers("whyoom run train.py\none\n", "heard ONE")
+    shell.answers("set -o pipefail\nwhyoom run train.py | cat\none\n", "heard ONE")
     shell.answers("\x1a", "Stopped")
     shell.answers("fg\ntwo\n", "heard TWO")
     shell.answers("\x03", "inconclusive")
     shell.answers("echo status $?\n", "status 7")
+
+
+def test_ctrl_z_and_ctrl_c_reach_such_a_program_that_never_reads(shop, shell):
+    shop.write(
+        "train.py",
+        """
+        import os, time
+
+        os.setpgrp()
+        time.sleep(1.5)
+        print("pid", os.getpid(), "runs", flush=True)
+        time.sleep(600)
+        """,
+    )
+    shell.answers("whyoom run train.py | cat\n", "pid ")
+    pid = shell.answers("", " runs")
+    shell.answers("\x1a", "Stopped")
+    wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
+    shell.answers("fg\n", "train.py")
+    wait_until(lambda: "S (sleeping)" in Path(f"/proc/{pid}/status").read_text())
+    shell.answers("\x03", "KeyboardInterrupt")

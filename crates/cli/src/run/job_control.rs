@@ -1,5 +1,6 @@
 //! A shell makes its command the leader of a process group, so `setpgrp()` changes nothing for it. Under whyoom the
-//! same call takes the program out of the shell's job, and `timeout` makes that call. The terminal then follows it.
+//! same call takes the program out of the shell's job, and `timeout` makes that call. It is then stopped and continued
+//! with the job, and is given the terminal once it needs that.
 
 #![allow(unsafe_code)]
 
@@ -30,17 +31,25 @@ impl JobControl {
         };
         self.group = self.group.or(has_left.then_some(group));
         let (group, own) = (self.group?, std::process::id() as pid_t);
-        self.pass_terminal(own, group);
-        if let Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)) = self.stop_signal() {
-            let came_too_early = signal != SIGTSTP && self.foreground() == Some(group);
-            if !came_too_early {
-                // SAFETY: this only stops whyoom, so that the shell sees its job stop, until the shell continues it.
-                unsafe { libc::raise(signal) };
-                self.pass_terminal(own, group);
-            }
-            // SAFETY: sending a signal touches no memory.
-            unsafe { libc::killpg(group, SIGCONT) };
+        hold_stops(libc::SIG_BLOCK);
+        let stopped_by = self.stop_signal();
+        if matches!(stopped_by, Some(SIGTTIN | SIGTTOU)) {
+            self.pass_terminal(own, group);
         }
+        let has_terminal = self.foreground() == Some(group);
+        match stopped_by {
+            Some(SIGTTIN | SIGTTOU) if has_terminal => {}
+            Some(signal @ (SIGTTIN | SIGTTOU)) => send_to_group(own, signal),
+            Some(SIGTSTP) if has_terminal => send_to_group(own, SIGTSTP),
+            _ if whyoom_system::is_any_pending(own as u32, [SIGTSTP]) == Some(true) => {
+                send_to_group(group, SIGTSTP)
+            }
+            _ => return Some(group),
+        }
+        // If the job was told to stop, whyoom waits here until the shell continues it.
+        hold_stops(libc::SIG_UNBLOCK);
+        hold_stops(libc::SIG_BLOCK);
+        send_to_group(group, SIGCONT);
         Some(group)
     }
 
@@ -70,6 +79,21 @@ impl JobControl {
             libc::signal(SIGTTOU, before);
         }
     }
+}
+
+/// Blocks or unblocks Ctrl-Z.
+fn hold_stops(how: c_int) {
+    // SAFETY: the set is valid, and empty when zeroed.
+    unsafe {
+        let mut stops = std::mem::zeroed();
+        libc::sigaddset(&mut stops, SIGTSTP);
+        libc::pthread_sigmask(how, &stops, std::ptr::null_mut());
+    }
+}
+
+pub fn send_to_group(group: pid_t, signal: c_int) {
+    // SAFETY: sending a signal touches no memory.
+    unsafe { libc::killpg(group, signal) };
 }
 
 impl Drop for JobControl {

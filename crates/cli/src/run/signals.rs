@@ -2,23 +2,20 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, pid_t, sigset_t};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, c_int, sigset_t};
 
-use super::job_control::JobControl;
-use super::witness::Witness;
+use super::job_control::{JobControl, send_to_group};
+use super::witness::Witnesses;
 
 /// A scheduler signals a job's processes one by one; this is long enough for it to reach them all.
 const SPREAD: Duration = Duration::from_millis(40);
 /// Signals that keep coming are held back for at most this many of those waits.
 const LONGEST_BURST: u32 = 5;
-/// A signal that the witness has had for this long, and whyoom has not, says nothing about the next one.
-const WITNESS_MEMORY: Duration = Duration::from_secs(1);
 
 /// The signals that ask whyoom itself to end, and the latest of them to have come.
 const INTERRUPTING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
@@ -26,7 +23,7 @@ static INTERRUPTION: AtomicI32 = AtomicI32::new(0);
 
 /// Every signal that would end whyoom and leave the program behind, but for SIGKILL and whyoom's own
 /// faults; and those that whyoom would ignore and the program may await, such as a scheduler's SIGURG.
-fn passed_on() -> impl Iterator<Item = c_int> {
+pub(super) fn passed_on() -> impl Iterator<Item = c_int> {
     use libc::{SIGABRT, SIGALRM, SIGIO, SIGPROF, SIGPWR, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU};
     let others = [SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGABRT, SIGVTALRM, SIGPROF, SIGIO, SIGPWR];
     let ignored = [libc::SIGURG, libc::SIGWINCH];
@@ -80,12 +77,7 @@ pub struct Signals {
     before: sigset_t,
     /// What SIGCHLD did before. While it is ignored, the kernel throws away the program's exit status.
     on_child: libc::sighandler_t,
-    witness: Option<Witness>,
-    /// When the witness was first seen to have a signal.
-    witnessed: Option<Instant>,
-    /// The program's command line, and its process group if it has left whyoom's.
-    words: Vec<OsString>,
-    group: Option<pid_t>,
+    witnesses: Witnesses,
     /// Whether what the program sends to its parent goes on to whyoom's.
     tells_parent: bool,
 }
@@ -102,52 +94,15 @@ impl Signals {
             (waited, before)
         };
         let on_child = set_action(SIGCHLD, libc::SIG_DFL);
-        let words =
-            [program.get_program()].into_iter().chain(program.get_args()).map(OsString::from).collect();
-        let mut signals = Signals {
-            waited,
-            before,
-            on_child,
-            witness: None,
-            witnessed: None,
-            words,
-            group: None,
-            tells_parent,
-        };
-        signals.replace_witness();
-        signals
-    }
-
-    fn start_with_mask(command: &mut Command, mask: sigset_t) {
-        // SAFETY: setting the mask is safe between fork and exec.
-        unsafe {
-            command
-                .pre_exec(move || Ok(_ = libc::sigprocmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut())))
-        };
+        Signals { waited, before, on_child, witnesses: Witnesses::new(program, waited), tells_parent }
     }
 
     /// Has `command` start with the signals that whyoom started with.
     pub fn release_in(&self, command: &mut Command) {
-        Self::start_with_mask(command, self.before);
+        start_with_mask(command, self.before);
         if self.on_child == libc::SIG_IGN {
             // SAFETY: ignoring a signal is safe between fork and exec.
             unsafe { command.pre_exec(|| Ok(_ = set_action(SIGCHLD, libc::SIG_IGN))) };
-        }
-    }
-
-    fn replace_witness(&mut self) {
-        let mut command = Witness::command(&self.words, self.group);
-        Self::start_with_mask(&mut command, self.waited);
-        (self.witness, self.witnessed) = (Witness::start(command), None);
-    }
-
-    /// Keeps the witness in the program's process group, and clear of old signals.
-    fn tend_witness(&mut self, group: Option<pid_t>) {
-        let has_signal = || self.witness.as_ref().and_then(|it| it.got(passed_on())) == Some(true);
-        self.witnessed = self.witnessed.or_else(|| has_signal().then(Instant::now));
-        if group != self.group || self.witnessed.is_some_and(|since| since.elapsed() >= WITNESS_MEMORY) {
-            self.group = group;
-            self.replace_witness();
         }
     }
 
@@ -166,7 +121,11 @@ impl Signals {
     pub fn wait(&mut self, program: u32, job: &mut JobControl, patience: Duration) {
         let is_for_program = |info: &libc::siginfo_t| info.si_signo != SIGCHLD;
         let (first, group) = (self.next(patience).filter(is_for_program), job.follow());
-        let Some(first) = first else { return self.tend_witness(group) };
+        // With the terminal, the program alone gets Ctrl-C.
+        if self.witnesses.own_group_got(SIGINT) {
+            note(SIGINT);
+        }
+        let Some(first) = first else { return self.witnesses.tend(group) };
         // A new witness would not know of the signals that come meanwhile, so they are taken together.
         let mut burst = vec![first];
         for _ in 0..LONGEST_BURST {
@@ -177,12 +136,11 @@ impl Signals {
                 break;
             }
         }
-        // A witness that the program has just left behind has got what the program has not.
-        let witness = self.witness.take().filter(|_| group == self.group);
         for info in burst {
             let signal = info.si_signo;
-            let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP && group.is_none();
-            let is_shared = witness.as_ref().and_then(|it| it.got([signal])).unwrap_or(from_terminal);
+            let from_terminal = info.si_code == libc::SI_KERNEL && signal != SIGHUP;
+            let is_for_job = self.witnesses.whyooms_group_got(signal).unwrap_or(from_terminal);
+            let is_shared = if group.is_some() { self.witnesses.own_group_got(signal) } else { is_for_job };
             // SAFETY: a signal that `kill` sent has its sender's id.
             let is_from_program = info.si_code == libc::SI_USER && unsafe { info.si_pid() } as u32 == program;
             if is_from_program && !is_shared {
@@ -190,18 +148,19 @@ impl Signals {
                 continue;
             }
             note(signal);
-            if !is_shared {
-                send(program, signal);
+            match group.filter(|_| is_for_job) {
+                _ if is_shared => {}
+                Some(group) => send_to_group(group, signal),
+                None => send(program, signal),
             }
         }
-        self.group = group;
-        self.replace_witness();
+        self.witnesses.replace(group);
     }
 }
 
 impl Drop for Signals {
     fn drop(&mut self) {
-        self.witness = None;
+        self.witnesses.dismiss();
         // A scheduler's warning may also come after the program has ended.
         only_note(passed_on().filter(|signal| !INTERRUPTING.contains(signal)));
         // What is still pending was meant for the program, and must not cost the report.
@@ -212,6 +171,13 @@ impl Drop for Signals {
         // SAFETY: the set is valid.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut()) };
     }
+}
+
+pub(super) fn start_with_mask(command: &mut Command, mask: sigset_t) {
+    // SAFETY: setting the mask is safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || Ok(_ = libc::sigprocmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut())))
+    };
 }
 
 /// Returns the action that it replaces. `action` is the default, ignoring, or one that this returned.
