@@ -66,10 +66,11 @@ fn with_neighbours<'a>(seen: &Seen<'a>, found: &Match<'a, '_>, carriers: &[Match
         );
         is_statistic && other != statement && other.parent() == statement.parent() && !has_them_already
     };
-    let edits_of = |other: &Match<'a, '_>| match is_state(&found.store) {
-        true => advise_on_state(other).edits,
-        false => advise(seen, other).edits,
-    };
+    let edits_of =
+        |other: &Match<'a, '_>| match is_state(&found.store) && other.store.site.loops().next().is_none() {
+            true => advise_on_state(other).edits,
+            false => advise(seen, other).edits.filter(|_| !is_state(&other.store)),
+        };
     for edit in carriers.iter().filter(is_beside).filter_map(edits_of).flatten() {
         if let Some(edits) = culprit.edits.as_mut().filter(|edits| !edits.contains(&edit)) {
             edits.push(edit);

@@ -5,7 +5,7 @@ use whyoom_source::{Kind, Node, Role};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Reference};
 use crate::seen::Seen;
-use crate::set_up::{is_part_of_other, sets_up};
+use crate::set_up::{builds_weights, is_part_of_other, sets_up};
 use crate::sharing::may_be_kept;
 use crate::sight;
 
@@ -33,6 +33,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     let is_its_own = write.is_own_attribute()
         && holder.passes_through("Parameter")
         && sets_up(seen, write.scope())
+        && builds_weights(seen, holder, write)
         && write.statement().all(Role::Target).count() == 1
         && write.given().is_some_and(|from| from.parts.is_empty() && is_new(from.node))
         && write.mentions().iter().all(|it| !it.is_written() || *it == write)

@@ -121,7 +121,7 @@ pub(crate) fn graph<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_shared: bool) -
 }
 
 /// The one place that hands on the tensor which the step loop backpropagates, and not just its value.
-pub(crate) fn finished_loss<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
+pub(crate) fn finished_loss<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let [pass] = seen.step_loop?.backward_passes()[..] else { return None };
     let loss = pass.positional(0).or(pass.receiver()).filter(|it| it.is(Kind::Name))?;
     let hands_on = |read: &Node<'a>| {
@@ -132,7 +132,11 @@ pub(crate) fn finished_loss<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
         let is_stored = |it: Node| {
             matches!(it.kind(), Kind::Return | Kind::Assign | Kind::Tuple | Kind::List | Kind::Pair)
         };
-        read.may_run() && (read.parent().is_some_and(is_stored) || read.passed_to().is_some_and(is_kept))
+        let is_held = |it: &Node<'a>| holder.objects.iter().any(|object| object.bindings.contains(it));
+        read.may_run()
+            && read.reaching() == loss.reaching()
+            && read.dependents(|it| !it.ends_history()).iter().any(is_held)
+            && (read.parent().is_some_and(is_stored) || read.passed_to().is_some_and(is_kept))
     };
     let read = Shortlist::of(loss.reads().into_iter().filter(hands_on)).sole()?;
     // A history cannot be backpropagated twice.

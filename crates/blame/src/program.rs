@@ -117,7 +117,11 @@ impl Program {
                 (lone::view(&seen, &holder).or_else(|| lone::views(&seen, &holder))?, None)
             }
             Fault::LeftoverGraph => (lone::graph(&seen, &holder, !question.rivals.is_empty())?, None),
-            Fault::FinishedLoss => (lone::finished_loss(&seen)?, None),
+            // Another result with the same history would keep it too.
+            Fault::FinishedLoss if question.rivals.iter().any(|it| !it.links.contains(&Link::Graph)) => {
+                return None;
+            }
+            Fault::FinishedLoss => (lone::finished_loss(&seen, &holder)?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
         };

@@ -17,7 +17,10 @@ const CHILDREN: &[&str] = &["children", "named_children", "modules", "named_modu
 pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let fields = holder.objects.iter().filter(|object| matches!(object.via, Reference::Attribute(_)));
     let writes = fields.filter_map(|field| field.bindings.first().filter(|_| field.bindings.len() == 1));
-    writes.copied().find_map(|write| used_up(seen, write))
+    writes
+        .copied()
+        .filter(|write| builds_weights(seen, holder, *write))
+        .find_map(|write| used_up(seen, write))
 }
 
 fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
@@ -74,14 +77,29 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     is_unused.then(|| Culprit::new(filled.unwrap_or(write).statement(), advice, edits))
 }
 
+/// Whether the weights that the run found were allocated for this variable or attribute. Otherwise it may only name a part of
+/// another model, as after `encoder = model.get_encoder()`.
+pub(crate) fn builds_weights<'a>(seen: &Seen<'a>, holder: &Holder<'a>, write: Node<'a>) -> bool {
+    let is_given = write.given().is_some_and(|from| from.node.is(Kind::Name));
+    let calls = write.function().filter(|_| is_given).map(Node::callers).unwrap_or_default();
+    let is_list = write.given().is_some_and(|from| matches!(from.node.kind(), Kind::List | Kind::Tuple));
+    !holder.passes_through("Parameter")
+        || is_list
+        || seen.allocating.is_empty()
+        || write.mentions().into_iter().chain(calls).any(|it| seen.allocates_in(it.statement()))
+}
+
 /// Whether these reads copy from a module's child, which no pass can reach by going through all the children.
 fn only_lends_weights(class: Node<'_>, reads: &[Node<'_>]) -> bool {
     let is_copied = |read: &Node| {
         let mut calls = read.ancestors().filter(|it| it.is_call(&["copy_", "load_state_dict"]));
         calls.any(|call| call.arguments().any(|it| it.contains(*read)))
     };
-    let mut passes = class.method("forward").into_iter().flat_map(Node::reach).flat_map(Node::walk);
-    reads.iter().any(is_copied) && !passes.any(|it| it.is_own_attribute() && CHILDREN.contains(&it.name()))
+    let related = class.related_classes();
+    let mut lists = CHILDREN.iter().flat_map(|name| class.project.named(Kind::Attribute, name));
+    let is_of_class =
+        |list: Node| list.value().is_some_and(|it| it.classes().iter().any(|it| related.contains(it)));
+    reads.iter().any(is_copied) && !lists.any(is_of_class)
 }
 
 /// A variable that is made and used up before the step loop starts, in a function or module that lasts as long as that loop.
@@ -122,6 +140,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
     let reads = sight::reads_of_value(variable)?;
     let is_unused = variable.is(Kind::Name)
         && !uses_addresses(variable)
+        && builds_weights(seen, holder, variable)
         && variable.owner() == scope
         && variable.loops().next().is_none()
         && variable.bindings().iter().all(|it| block.contains(&it.statement()) && it.precedes(steps) && it.assignment().is_some())

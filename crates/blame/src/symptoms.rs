@@ -10,7 +10,7 @@ use whyoom_source::{Edit, Kind, Node, Role};
 use crate::advice::{Advice, Culprit};
 use crate::seen::Seen;
 use crate::shortlist::Shortlist;
-use crate::{HiddenHolder, Symptom, batches, broadcast, library};
+use crate::{HiddenHolder, Symptom, batches, broadcast, library, uses};
 
 pub(crate) fn hidden_holder<'a>(seen: &Seen<'a>) -> Option<(HiddenHolder, Culprit<'a>)> {
     let as_holder = |holder, culprit: Option<Culprit<'a>>| Some((holder, culprit?));
@@ -133,8 +133,8 @@ pub(crate) fn evaluation_with_grad<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
 fn unused_history<'a>(seen: &Seen<'a>, rare: usize) -> Option<Culprit<'a>> {
     // What is put into a caller's container is out of sight from there on.
     let is_given = |container: Node<'a>| {
-        let base = container.path().base;
-        !base.is_self() && base.identities().iter().any(|it| it.is(Kind::Param))
+        let mut bases = container.identities().into_iter().chain([container]).map(|it| it.path().base);
+        bases.any(|base| !base.is_self() && base.identities().iter().any(|it| it.is(Kind::Param)))
     };
     let is_unused = |statement: &&Node<'a>| {
         let code = || statement.reach().into_iter().flat_map(Node::walk);
@@ -145,7 +145,7 @@ fn unused_history<'a>(seen: &Seen<'a>, rare: usize) -> Option<Culprit<'a>> {
             node.is_backward()
                 || api::ABOUT_GRADIENTS.contains(&node.name())
                 || is_own && matches!(node.kind(), Kind::Return | Kind::Yield)
-                || node.stores().iter().any(|store| !is_own && store.container().is_some_and(is_given))
+                || node.stores().iter().any(|store| store.container().is_some_and(is_given))
                 || places.any(|place| place.feeds_backward() || place.escapes() || place.is_handed_on())
         };
         // What a library's function is given may be trained on there.
@@ -165,22 +165,32 @@ fn unused_history<'a>(seen: &Seen<'a>, rare: usize) -> Option<Culprit<'a>> {
     (!statement.gradients_are_off()).then(|| Culprit::new(statement, Advice::ComputeWithoutGradients, edits))
 }
 
-/// Whether this is a function's variable, or a part of an object that it has just made. Those matter only through what
+/// Whether something is put into this attribute, whose container may be another object's too.
+fn is_filled(attribute: Node<'_>) -> bool {
+    attribute.mentions().iter().any(|it| it.under(Kind::Subscript, Role::Value).is_some() || uses::adds(*it))
+}
+
+/// Whether this is a function's variable, or a field of a record that it has just made. Those matter only through what
 /// it returns or stores.
 fn is_private(place: Node<'_>) -> bool {
     let base = place.path().base;
-    let is_new = |it: &Node| {
-        it.scope() == place.scope()
-            && it.callee().and_then(Node::definition).is_some_and(|it| it.is(Kind::Class))
+    // A method could train on what its object has, or hand that on.
+    let is_record = |class: Node| {
+        class.is(Kind::Class)
+            && class
+                .related_classes()
+                .iter()
+                .flat_map(|it| it.all(Role::Body))
+                .all(|it| !it.is(Kind::Def) || it.name() == "__init__")
     };
-    match base.is_self() {
-        true => place.scope().name() == "__init__",
-        false => {
-            let is_made_here =
-                || base.bindings().iter().all(|it| it.given().is_some_and(|from| is_new(&from.node)));
-            base.is(Kind::Name) && base.owner() == place.scope() && (base == place || is_made_here())
-        }
+    if base.is_self() {
+        return place.class().is_some_and(is_record) && !is_filled(place);
     }
+    let is_new = |it: Node| {
+        it.scope() == place.scope() && it.callee().and_then(Node::definition).is_some_and(is_record)
+    };
+    let is_made_here = || base.bindings().iter().all(|it| it.given().is_some_and(|from| is_new(from.node)));
+    base.is(Kind::Name) && base.owner() == place.scope() && (base == place || is_made_here())
 }
 
 pub(crate) fn without_gradients(statement: Node<'_>) -> Option<Vec<Edit>> {

@@ -177,6 +177,23 @@ fn a_result_object_is_not_the_one_that_training_backpropagates() {
 }
 
 #[test]
+fn a_constructor_may_keep_a_graph_for_a_backward_pass() {
+    for (rest, line) in [
+        (
+            "self.value = net(many).sum()\n    def apply(self):\n        self.value.backward()",
+            "term = Term(losses)",
+        ),
+        ("self.terms = losses.terms\n        self.terms['prior'] = net(many).sum()", "Term(losses)"),
+    ] {
+        let text = format!(
+            "import torch\nclass Term:\n    def __init__(self, losses):\n        {rest}\n\
+             for x in loader:\n    if rare():\n        {line}  # here\n    sum(losses.terms.values()).backward()"
+        );
+        assert_eq!(added(&text, Symptom::History { rare: 2 }, &["net(many)", "# here"]), None, "{rest}");
+    }
+}
+
+#[test]
 fn chunks_are_offered_where_the_run_saw_no_history() {
     let text = "import torch\ndef nearest(a):\n    return torch.cdist(a, a).argmin(1)";
     let is_patched = |requires_grad| {

@@ -26,8 +26,18 @@ fn each_holder_leads_to_the_marked_line() {
         let [name, fault, holder] = heading.splitn(3, " | ").collect::<Vec<_>>()[..] else {
             panic!("{heading}")
         };
-        let faults =
-            [Retained, Graph, View, Cycle, Stale, Intermediate, Leftover, LeftoverView, LeftoverGraph];
+        let faults = [
+            Retained,
+            Graph,
+            View,
+            Cycle,
+            Stale,
+            Intermediate,
+            Leftover,
+            LeftoverView,
+            LeftoverGraph,
+            FinishedLoss,
+        ];
         let fault = faults.into_iter().find(|known| format!("{known:?}") == fault).unwrap();
         let marked = files(text).into_iter().find_map(|(file, code)| {
             Some((file, code.lines().position(|line| line.ends_with(MARK))? as u32 + 1))

@@ -43,6 +43,9 @@ fn recurrence(spike: &Spike) -> String {
         Recurrence::Once { in_steps } => {
             format!("It came once in {}; nothing leaks.", count(in_steps, "step"))
         }
+        Recurrence::Regular { every: 1, first } => {
+            format!("It came in several steps in a row, from step {}; nothing leaks.", number(first))
+        }
         Recurrence::Regular { every, first } => {
             format!("It recurs every {}, from step {}; nothing leaks.", count(every, "step"), number(first))
         }

@@ -67,16 +67,18 @@ fn is_onto_gpu(load: Node<'_>) -> bool {
 }
 
 /// The variables that get what this call loads, or an entry of that, directly or from a helper that only returns it.
-fn variables_given(load: Node<'_>) -> Vec<Node<'_>> {
-    let variable_of = |value| {
-        let entry = Node::under(value, Kind::Subscript, Role::Value);
-        let is_weights = |entry: &Node| {
-            ["model", "state_dict"]
-                .iter()
-                .any(|it| entry.child(Role::Index).is_some_and(|key| key.text().contains(it)))
+fn variables_given<'a>(load: Node<'a>) -> Vec<Node<'a>> {
+    let variable_of = |value: Node<'a>| {
+        let part = value.under(Kind::Subscript, Role::Value).unwrap_or(value);
+        let variable =
+            part.under(Kind::Assign, Role::Value)?.child(Role::Target).filter(|it| it.is(Kind::Name))?;
+        // An entry, or what a helper gives, may be any data.
+        let restores = |read: Node| {
+            read.ancestors()
+                .any(|it| it.is_call(&["load_state_dict"]) && it.arguments().any(|it| it.contains(read)))
         };
-        let assignment = entry.filter(is_weights).unwrap_or(value).under(Kind::Assign, Role::Value)?;
-        assignment.child(Role::Target).filter(|it| it.is(Kind::Name))
+        (part == load || sharers(variable).into_iter().flat_map(Node::reads).any(restores))
+            .then_some(variable)
     };
     let returns_it = |def: &Node| matches!(def.results(Kind::Return)[..], [result] if result.identities().contains(&load) && (result == load || result.reaching().len() == 1));
     match load.function().filter(returns_it) {
@@ -117,8 +119,13 @@ fn last_use(variable: Node<'_>) -> Option<Node<'_>> {
         };
         bound.reads().iter().any(is_old)
     };
+    let reads_by_name = |call: &Node| {
+        variable.precedes(*call)
+            && call.receiver().is_none()
+            && (call.name() != "vars" || call.positional(0).is_none())
+    };
     if sharers(variable).into_iter().any(is_carried)
-        || variable.scope().calls(&["locals"]).iter().any(|it| variable.precedes(*it))
+        || variable.scope().calls(&["locals", "globals", "vars", "eval", "exec"]).iter().any(reads_by_name)
     {
         return None;
     }

@@ -3,9 +3,9 @@ mod passes;
 mod patch;
 mod shared_loop;
 
-use whyoom_source::{Node, Project, Role};
+use whyoom_source::{Kind, Node, Project, Role};
 
-use self::need::is_unneeded;
+use self::need::{is_unneeded, keeps_history};
 use self::passes::{
     block, direct_passes, pass_in_evaluation, pass_in_helper, pass_in_inference, pass_in_other_method,
     pass_over_held_out_data, switched_model,
@@ -106,7 +106,14 @@ pub fn among<'a>(statements: &[Node<'a>]) -> Option<Finding<'a>> {
         let block =
             pass.loops().take_while(|loop_node| !loop_node.trains()).last().unwrap_or(pass).statement();
         let model = pass.callee()?;
-        is_unneeded(pass, block, model).then(|| finding(pass, block, model))
+        // An object's table of loss terms may go by another name where it is backpropagated.
+        let is_put_by = || {
+            let mut uses =
+                pass.dependents(keeps_history).into_iter().filter(|it| it.statement() == pass.statement());
+            pass.evaluation_switches().is_empty()
+                && uses.any(|it| it.is_written() && it.outermost().is(Kind::Attribute))
+        };
+        (is_unneeded(pass, block, model) && !is_put_by()).then(|| finding(pass, block, model))
     })
 }
 

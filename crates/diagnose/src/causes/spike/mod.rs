@@ -170,6 +170,7 @@ fn over_main_loop(cx: &Context, memory: &Memory, tall: &TallStep) -> TallStep {
     let is_own = |level: &Bytes| {
         let kept = tall.before.max(tall.after).saturating_sub(*level);
         !is_main(tall.phase)
+            && cx.phase(tall.phase).is_some_and(|it| it.kind != PhaseKind::Training)
             && kept > 0
             && share(kept, tall.rise()) <= BATCH_SHARE
             && memory.tall_steps.iter().any(is_alike)
