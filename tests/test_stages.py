@@ -131,3 +131,19 @@ def test_a_weight_is_named_by_its_model_and_not_its_optimizer(shop):
             optimizer.step()
     """
     assert shop.diagnose(program).report["findings"][0]["holder"].startswith("model[0][0].weight.")
+
+
+@pytest.mark.parametrize(("warm_up", "found"), [(5, ["teacher"]), (50, [])])
+def test_a_teacher_is_stale_once_the_steps_that_read_it_are_long_over(shop, warm_up, found):
+    program = f"""
+        import torch
+
+        teacher = torch.nn.Sequential(torch.nn.Linear(8, 4096), torch.nn.Linear(4096, 4096))
+        model = torch.nn.Linear(8, 4096)
+        for step in range(60):
+            loss = model(torch.ones(8))
+            if step < {warm_up}:
+                loss = loss - teacher(torch.ones(8)).detach()
+            loss.sum().backward()
+    """
+    assert [it["holder"].split("[")[0] for it in shop.diagnose(program).report["findings"]] == found

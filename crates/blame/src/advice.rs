@@ -3,6 +3,8 @@
 use whyoom_rules::rules::Finding;
 use whyoom_source::{Edit, Node};
 
+use crate::Spot;
+
 /// Every string is a short piece of the user's code.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -274,6 +276,12 @@ pub enum Advice {
     },
     DeleteLeftover {
         variable: String,
+    },
+    /// It is read only at these places, and only while `test` holds.
+    DeleteAfterFirstSteps {
+        variable: String,
+        test: String,
+        uses: Vec<Spot>,
     },
     DeleteAfterStep {
         variables: String,

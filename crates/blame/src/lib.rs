@@ -12,6 +12,7 @@ mod capacity;
 mod checkpoints;
 mod containers;
 mod cycle;
+mod early;
 mod entries;
 mod fields;
 mod graph;

@@ -4,7 +4,7 @@ use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
-use crate::holder::{Holder, Reference};
+use crate::holder::{Holder, Object, Reference};
 use crate::seen::Seen;
 use crate::sharing::{is_new, may_be_kept, receiving_parameter, sharers};
 use crate::{sight, uses};
@@ -16,9 +16,14 @@ const CHILDREN: &[&str] = &["children", "named_children", "modules", "named_modu
 /// An attribute of one of the program's own objects that one function makes and then reads, and nothing else does.
 pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let fields = holder.objects.iter().filter(|object| matches!(object.via, Reference::Attribute(_)));
-    let writes = fields.filter_map(|field| field.bindings.first().filter(|_| field.bindings.len() == 1));
-    writes
-        .copied()
+    let only_write = |field: &Object<'a>| {
+        let (first, rest) = field.bindings.split_first()?;
+        let updates =
+            |it: &Node| it.scope() == first.scope() && it.under(Kind::AugAssign, Role::Target).is_some();
+        rest.iter().all(updates).then_some(*first)
+    };
+    fields
+        .filter_map(only_write)
         .filter(|write| builds_weights(seen, holder, *write))
         .find_map(|write| used_up(seen, write))
 }
@@ -60,16 +65,21 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
             && node.scope() == own
             && matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute)
     };
+    // It is deleted where its block ends, so a branch must have all its uses.
+    let block: Vec<_> = made.statement().rest_of_block().collect();
+    let is_in_block = |it: &Node<'a>| block.iter().any(|statement| statement.contains(*it));
+    let is_in_branch =
+        !is_spread && write.loops().next().is_none() && write.mentions().iter().all(is_in_block);
     let is_unused = reads.iter().any(|read| !fills(*read))
         && reads.iter().all(is_used_up)
-        && write.statement().parent() == Some(own)
+        && (is_in_branch
+            || write.statement().parent() == Some(own) && made.statement().parent() == Some(method))
         && !own.walk().any(|it| it.is(Kind::Return) && it.precedes(write))
-        && made.statement().parent() == Some(method)
         && sets_up(seen, method)
         && !write.identities().iter().any(is_other_name)
         && !class.inherits(may_read_it);
     let advice = Advice::DeleteIntermediate { attribute: write.excerpt() };
-    let edits = method.all(Role::Body).last()?.finished_with(&format!("del {}", write.text()));
+    let edits = block.last()?.finished_with(&format!("del {}", write.text()));
     let edits = edits.filter(|_| !is_in_checkpoint);
     // An empty container is not what takes the room.
     let is_empty = write.given().is_some_and(|from| from.node.is_blank());

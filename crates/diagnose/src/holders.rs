@@ -176,6 +176,13 @@ pub fn told(path: &HolderPath, types: &[String]) -> Holder {
     Holder::Path(path)
 }
 
+/// Cuts a path back to what it shares with another from the same root.
+pub fn shorten_to(path: &mut HolderPath, other: &HolderPath) {
+    if path.root == other.root {
+        path.links.truncate(path.links.iter().zip(&other.links).take_while(|(a, b)| a == b).count());
+    }
+}
+
 fn table_in(types: &[String]) -> Option<usize> {
     types.iter().position(|name| is_table(name))
 }

@@ -82,6 +82,7 @@ pub fn label(advice: &Advice) -> &'static str {
             "made here, and kept after its stage has ended"
         }
         DetachFinishedLoss { .. } => "kept with its history, which leads to every weight and gradient",
+        DeleteAfterFirstSteps { .. } => "made here, and read only in the first steps",
         DeleteIntermediate { .. } => "made here, and read only in this function",
         DeleteLeftover { .. } | DeleteEntry { .. } => "made here, and read only before the loop",
         DisableAutocastCache => "its cast cache is emptied only when this block ends",
@@ -154,6 +155,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         ClearEachEpoch { container, .. } => format!(
             "clear {} once the epoch's results have been read; they then no longer count earlier epochs", code(container)),
         DetachFinishedLoss { loss } => format!("keep {} without its history, by `.detach()` or `.item()`", code(loss)),
+        DeleteAfterFirstSteps { variable, test, .. } =>
+            format!("set {} to `None` once {} no longer holds", code(variable), code(test)),
         DeleteIntermediate { attribute } => format!("make it a local variable, or end the function with {}", del(attribute)),
         DeleteLeftover { variable } => format!("{} after its last use, or move that code into a function", del(variable)),
         DeleteEntry { entry, .. } => format!("{} after its last use", del(entry)),

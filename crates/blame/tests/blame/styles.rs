@@ -37,6 +37,7 @@ fn each_holder_leads_to_the_marked_line() {
             LeftoverView,
             LeftoverGraph,
             FinishedLoss,
+            UsedEarly,
         ];
         let fault = faults.into_iter().find(|known| format!("{known:?}") == fault).unwrap();
         let marked = files(text).into_iter().find_map(|(file, code)| {

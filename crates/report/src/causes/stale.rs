@@ -30,6 +30,10 @@ pub fn words(stale: &Stale, subject: &Subject) -> Words {
             ..words
         },
         Stale::Leftover { .. } => Words { summary: leftover(memory, subject.bytes()), ..words },
+        Stale::UsedEarly { until } => Words {
+            summary: format!("{memory} keeps {bytes} that no step has read since step {}", number(*until)),
+            ..words
+        },
         Stale::FinishedStage { ended } => Words {
             summary: format!(
                 "{memory} still holds the model of a stage that ended at step {}: {bytes}",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Bytes, Held, Holding, Link, Memory, Site, StackId};
+use whyoom_evidence::{Bytes, Held, Holding, Link, Memory, Root, Site, StackId};
 
 use super::site_trends::site_trends;
 use crate::Location;
@@ -116,6 +116,18 @@ fn bytes_of(sighting: &Sighting) -> Bytes {
     total(sighting.iter().map(|(_, block)| block.bytes))
 }
 
+/// Whether a later census found the same way to the blocks with no variable at its start, as once `main()` has returned.
+fn has_lost_its_name(later: &Sighting, earlier: &Sighting) -> bool {
+    let path = |it: &Sighting| {
+        it.iter().max_by_key(|entry| entry.1.bytes).and_then(|entry| Some(entry.0?.path.clone()))
+    };
+    path(later).zip(path(earlier)).is_some_and(|(later, earlier)| {
+        matches!((&later.root, &earlier.root), (Root::Unnamed { .. }, Root::Local { .. }))
+            && matches!(later.links.first(), Some(Link::Attribute(_)))
+            && earlier.links.ends_with(&later.links)
+    })
+}
+
 /// For each stack: what the census that saw most of its blocks found, and the one that saw most before it.
 fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sighting<'a>; 2]> {
     let mut seen: HashMap<StackId, [Sighting; 2]> = HashMap::new();
@@ -131,7 +143,7 @@ fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sightin
         }
         for (stack, sighting) in here {
             let [best, before] = seen.entry(stack).or_default();
-            if bytes_of(&sighting) >= bytes_of(best) {
+            if bytes_of(&sighting) >= bytes_of(best) && !has_lost_its_name(&sighting, best) {
                 *before = std::mem::replace(best, sighting);
             }
         }
@@ -246,4 +258,27 @@ pub fn candidates<'a>(cx: &Context<'a>, memory: &'a Memory) -> Vec<Candidate<'a>
         .for_each(|candidate| candidate.sites.sort_by_key(|part| std::cmp::Reverse(part.trend.bytes)));
     candidates.sort_by_key(|candidate| std::cmp::Reverse(candidate.bytes()));
     candidates
+}
+
+#[cfg(test)]
+mod tests {
+    use whyoom_evidence::HolderPath;
+
+    use super::*;
+
+    #[test]
+    fn a_census_after_main_has_returned_does_not_take_a_holders_name() {
+        let at = |root, names: &[&str]| Holding {
+            path: HolderPath { root, links: names.iter().map(|it| Link::Attribute((*it).into())).collect() },
+            ..Holding::default()
+        };
+        let local =
+            Root::Local { function: "main".into(), file: "a.py".into(), line: 3, name: "trainer".into() };
+        let (named, block) = (at(local, &["model", "totals"]), Held::default());
+        let is_lost = |field| {
+            let later = at(Root::Unnamed { type_name: "Net".into() }, &[field]);
+            has_lost_its_name(&vec![(Some(&later), &block)], &vec![(Some(&named), &block)])
+        };
+        assert_eq!(["totals", "outputs"].map(is_lost), [true, false]);
+    }
 }

@@ -145,9 +145,12 @@ fn held(
         Fault::Graph | Fault::LeftoverGraph | Fault::FinishedLoss => Kind::Graph,
         Fault::View | Fault::LeftoverView => Kind::View,
         Fault::Cycle => Kind::Cycle,
-        Fault::Retained | Fault::Stale | Fault::Intermediate | Fault::Leftover | Fault::SoleLeftover => {
-            Kind::Retained
-        }
+        Fault::Retained
+        | Fault::Stale
+        | Fault::Intermediate
+        | Fault::Leftover
+        | Fault::SoleLeftover
+        | Fault::UsedEarly => Kind::Retained,
     };
     let Some(main) = main else { return cx.finding(Leak { kind, ..Leak::default() }, memory) };
     if let Root::Unnamed { type_name } = &main.path.root

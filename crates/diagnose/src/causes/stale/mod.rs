@@ -4,6 +4,7 @@
 
 pub(super) mod arrays;
 mod deletable;
+mod early;
 mod stages;
 
 use deletable::deletable;
@@ -42,6 +43,8 @@ pub enum Stale {
     Intermediate,
     /// A variable that is read only before the loop which starts at this step.
     Leftover { since: Step },
+    /// What set-up made, and only the steps up to this one read.
+    UsedEarly { until: Step },
     /// The last step's result, in the finding's holder and in `others`.
     LastResult {
         peak: Bytes,
@@ -70,6 +73,9 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     }
     if !results.findings.iter().any(|finding| here(&finding)) {
         leftover(cx, memory, results);
+    }
+    if !results.findings.iter().any(|finding| here(&finding)) {
+        results.findings.extend(early::find(cx, memory));
     }
     let is_explained = results.findings.iter().filter(here).any(spike::builds_history);
     if !is_explained && (cx.process.steps >= FEWEST_STEPS || cx.ran_out_of(memory.device)) {
@@ -122,8 +128,7 @@ fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
         if part.blamed_at() == finding.blamed_at()
             && let (Some(Holder::Path(whole)), Some(Holder::Path(path))) = (&mut finding.holder, &part.holder)
         {
-            let shared = whole.links.iter().zip(&path.links).take_while(|(a, b)| a == b).count();
-            whole.links.truncate(if whole.root == path.root { shared } else { usize::MAX });
+            holders::shorten_to(whole, path);
             (finding.bytes, finding.contents) =
                 (Some(total(finding.bytes.into_iter().chain(part.bytes))), None);
         }

@@ -1,0 +1,73 @@
+//! What set-up makes and only the first steps read, as a teacher that guides a warm-up.
+
+use whyoom_source::{Kind, Node, Role};
+
+use crate::advice::{Advice, Culprit};
+use crate::holder::Holder;
+use crate::seen::Seen;
+use crate::set_up::{builds_weights, is_part_of_other};
+use crate::{Spot, sight};
+
+pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    holder.objects.iter().find_map(|object| {
+        let [write] = object.bindings[..] else { return None };
+        let value = write.given().filter(|from| from.parts.is_empty())?.node;
+        let is_its_own = !seen.is_in_step(write)
+            && (!is_part_of_other(value) || value.is(Kind::Subscript) && value.value()?.loads_checkpoint())
+            && builds_weights(seen, holder, write);
+        let (uses, others): (Vec<_>, Vec<_>) = sight::reads_of_value(write)
+            .filter(|_| is_its_own)?
+            .into_iter()
+            .partition(|it| seen.is_in_step(*it));
+        // As `teacher.eval()` does.
+        let only_prepares = |read: &Node<'a>| {
+            let calls = std::iter::successors(read.method_call(), |call| call.method_call());
+            read.scope() == write.scope()
+                && calls.last().is_some_and(|call| call.under(Kind::Effect, Role::Value).is_some())
+        };
+        let only_looks = |read: &Node| {
+            read.role() == Role::Callee
+                || read.under(Kind::Subscript, Role::Value).is_some_and(|it| !it.is_written())
+        };
+        let tests = uses.iter().map(|read| early_test(*read)).collect::<Option<Vec<_>>>()?;
+        let advice = Advice::DeleteAfterFirstSteps {
+            variable: write.excerpt(),
+            test: tests.first()?.excerpt(),
+            uses: uses.iter().map(|read| Spot::of(*read)).collect(),
+        };
+        (others.iter().all(only_prepares) && uses.iter().all(only_looks))
+            .then(|| Culprit::new(write.statement(), advice, None))
+    })
+}
+
+/// A condition of this read that cannot come true again, as `step < warm_up` cannot.
+fn early_test(read: Node<'_>) -> Option<Node<'_>> {
+    let branches = read.upwards().take_while(|it| *it != read.scope()).filter(|it| it.role() == Role::Body);
+    let mut tests = branches.filter_map(|it| it.parent().filter(|it| it.is(Kind::If))?.child(Role::Test));
+    tests.find(|test| {
+        let [counter, limit] = test.children().collect::<Vec<_>>()[..] else { return false };
+        let sign = test.text().strip_prefix(counter.text()).and_then(|it| it.strip_suffix(limit.text()));
+        let is_fixed = limit.is(Kind::Constant)
+            || matches!(limit.kind(), Kind::Name | Kind::Attribute)
+                && limit.mentions().iter().all(|it| !it.is_written() || !it.repeats());
+        sign.is_some_and(|sign| ["<", "<=", "=="].contains(&sign.trim())) && is_fixed && only_rises(counter)
+    })
+}
+
+/// Whether this counts the turns of an outermost loop, or is set once and then only added to.
+fn only_rises(counter: Node<'_>) -> bool {
+    let rises = |write: &Node| match write.statement() {
+        each if each.is(Kind::For) => {
+            let counts = each.value().is_some_and(|it| {
+                it.is_call(&["range"]) && it.positional(2).is_none() || it.is_call(&["enumerate"])
+            });
+            counts && !each.repeats()
+        }
+        statement if statement.is(Kind::AugAssign) => statement.text().ends_with("+= 1"),
+        statement => !statement.repeats(),
+    };
+    let writes = Vec::from_iter(counter.mentions().into_iter().filter(|it| it.is_written()));
+    matches!(counter.kind(), Kind::Name | Kind::Attribute)
+        && writes.iter().any(|it| matches!(it.statement().kind(), Kind::For | Kind::AugAssign))
+        && writes.iter().all(rises)
+}
