@@ -12,6 +12,7 @@ mod capacity;
 mod checkpoints;
 mod containers;
 mod cycle;
+mod detaching;
 mod early;
 mod entries;
 mod fields;

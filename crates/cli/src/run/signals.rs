@@ -143,7 +143,7 @@ impl Signals {
             let is_shared = if group.is_some() { self.witnesses.own_group_got(signal) } else { is_for_job };
             // SAFETY: a signal that `kill` sent has its sender's id.
             let is_from_program = info.si_code == libc::SI_USER && unsafe { info.si_pid() } as u32 == program;
-            if is_from_program && !is_shared {
+            if is_from_program && self.witnesses.whyooms_group_got(signal) == Some(false) {
                 self.tells_parent.then(|| send(std::os::unix::process::parent_id(), signal));
                 continue;
             }

@@ -1,14 +1,17 @@
 //! `spike`: one step that rises far above the usual step, and comes down again.
 
 mod makeup;
+mod odd_tensor;
 mod origin;
 
 pub use makeup::Makeup;
+pub use odd_tensor::OddTensor;
+use odd_tensor::odd_tensor;
 pub(super) use origin::symptom_on;
-use origin::{odd_tensor, with_blame};
+use origin::with_blame;
 use whyoom_evidence::{
     Bytes, Device, Memory, Moment, Occasion, OutOfMemory, PhaseKind, Share, Site, Span, StackId, Step,
-    TallStep, Variable,
+    TallStep,
 };
 use whyoom_knowledge::Activity;
 use whyoom_knowledge::frameworks::settings::Buffer;
@@ -44,10 +47,6 @@ const MAIN_SHARE: f64 = 0.75;
 /// So did one with this part, if what was allocated last is under the other.
 const LARGE_SHARE: f64 = 0.25;
 const TOPPING_SHARE: f64 = 0.02;
-/// Sequences are padded to the longest of their batch. A length within this factor of the usual one is put down to
-/// that, if the batch is so many times larger.
-const PADDING: f64 = 2.0;
-const PADDED_BATCHES: i64 = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spike {
@@ -92,28 +91,6 @@ pub enum Origin {
     LargeInput,
     /// A library joins or copies its own collection.
     Collection(Buffer),
-}
-
-/// A tensor of the spike, and its counterpart in a usual step.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OddTensor {
-    pub odd: Variable,
-    pub usual: Variable,
-}
-
-impl OddTensor {
-    /// The odd and the usual size of the batch, if the shapes differ in nothing else, or only as padding makes them.
-    pub fn batches(&self) -> Option<(i64, i64)> {
-        let ((odd, rest), (usual, usual_rest)) =
-            (self.odd.shape.sizes.split_first()?, self.usual.shape.sizes.split_first()?);
-        let per_sample = |it: &Variable, batch: i64| share(it.shape.elements(), batch.unsigned_abs());
-        let differences = rest.iter().zip(usual_rest).filter(|(size, usual)| size != usual).count();
-        let longer = per_sample(&self.odd, *odd) / per_sample(&self.usual, *usual);
-        let is_padded = differences == 1
-            && *odd / PADDED_BATCHES >= *usual
-            && (1.0 / PADDING..=PADDING).contains(&longer);
-        (differences == 0 || is_padded).then_some((*odd, *usual))
-    }
 }
 
 /// How far the usual step rises: of the same loop if that does the main work, else of the main loop.

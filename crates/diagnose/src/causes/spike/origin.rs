@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use whyoom_blame::{Advice, Answer, Symptom};
-use whyoom_evidence::{Bytes, Census, Frame, Memory, Occasion, Share, Site, StackId, Variable};
+use whyoom_evidence::{Bytes, Frame, Memory, Occasion, Share, Site, StackId};
 use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::{Activity, ownership};
 
@@ -12,8 +12,6 @@ use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, share, total};
 use crate::{Finding, holders};
 
-/// A tensor has an unusual shape with this many times the usual number of elements.
-const ODD_ELEMENTS: f64 = 1.5;
 const FAR_LARGER: i64 = 16;
 /// A stack is part of the usual step if it allocates in at least one step in this many.
 const USUAL_EVERY: u64 = 3;
@@ -25,19 +23,6 @@ const HISTORY_SHARE: f64 = 2.0 / 3.0;
 const ONE_LAYER_SHARE: f64 = 0.25;
 const LAYER_BLOCKS: usize = 3;
 const NEARLY_ALL: f64 = 0.9;
-
-pub fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {
-    let usual = &cx.census(Occasion::Usual)?.variables;
-    census?.variables.iter().find_map(|odd| {
-        let is_counterpart = |other: &&Variable| other.name == odd.name && other.function == odd.function;
-        let other = usual
-            .iter()
-            .find(is_counterpart)
-            .filter(|other| other.shape.sizes.len() == odd.shape.sizes.len())?;
-        (share(odd.shape.elements(), other.shape.elements()) >= ODD_ELEMENTS)
-            .then(|| OddTensor { odd: odd.clone(), usual: other.clone() })
-    })
-}
 
 /// Finds where a peak that `stack` made comes from.
 pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackId) -> Finding {

@@ -1,5 +1,5 @@
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Census, Shape, Share};
+use whyoom_evidence::{Census, Shape, Share, Variable};
 
 use super::*;
 use crate::fixtures::Recording;
