@@ -144,11 +144,15 @@ fn over_main_loop(cx: &Context, memory: &Memory, tall: &TallStep) -> TallStep {
     // The loop's first batch may have been made before it was known to have begun, in the main loop's last step.
     let earlier = memory.timeline.iter().rev().filter(|span| span.step < tall.step && is_main(span.phase));
     let level = earlier.take(2).map(|span| span.floor).min();
+    // A spike arises within one step, so the batch does not count towards its least size.
+    let rises_enough =
+        usual_rise(cx, memory, tall.phase).is_some_and(|usual| tall.rise() >= usual.saturating_add(SPIKE));
     let is_own = |level: &Bytes| {
         let kept = tall.before.max(tall.after).saturating_sub(*level);
         !is_main(tall.phase)
             && cx.phase(tall.phase).is_some_and(|it| it.kind != PhaseKind::Training)
             && kept > 0
+            && rises_enough
             && share(kept, tall.rise()) <= BATCH_SHARE
             && memory.tall_steps.iter().any(is_alike)
     };

@@ -251,7 +251,7 @@ fn a_far_larger_batch_may_be_padded_to_another_length() {
 
 #[test]
 fn a_loop_of_tall_steps_is_a_spike_though_it_keeps_its_batch_and_a_collection_is_not() {
-    let with = |steps: &[Step], kept: Bytes| {
+    let with = |steps: &[Step], kept: Bytes, rise: Bytes| {
         let mut recording = Recording::of(&[(PhaseKind::Training, 30), (PhaseKind::Evaluation, 4)]);
         let stack = recording.site(6, |_| 10).stack;
         let (memory, floor) = (recording.memory(), (10 + kept) * MIB);
@@ -260,13 +260,16 @@ fn a_loop_of_tall_steps_is_a_spike_though_it_keeps_its_batch_and_a_collection_is
             phase: 1,
             before: floor,
             after: floor,
-            peak: floor + 150 * MIB,
+            peak: floor + rise * MIB,
             ..TallStep::default()
         };
         (memory.usual_rise, memory.tall_steps) = (vec![10 * MIB; 2], steps.iter().map(tall).collect());
-        memory.summit = Some(Moment { step: 33, bytes: floor + 150 * MIB, stack, ..Moment::default() });
+        memory.summit = Some(Moment { step: 33, bytes: floor + rise * MIB, stack, ..Moment::default() });
         recording.diagnosis().findings.first().map(|it| (it.cause(), it.bytes.unwrap() / MIB))
     };
-    assert_eq!(with(&[32, 33, 34], 80), Some((Cause::Spike, 220)));
-    assert_eq!([with(&[33], 80), with(&[32, 33, 34], 150)], [None, None]);
+    assert_eq!(with(&[32, 33, 34], 80, 150), Some((Cause::Spike, 220)));
+    assert_eq!(
+        [with(&[33], 80, 150), with(&[32, 33, 34], 150, 150), with(&[32, 33, 34], 30, 60)],
+        [None, None, None]
+    );
 }
