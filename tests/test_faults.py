@@ -45,6 +45,14 @@ def test_a_vanished_folder(shop):
     assert "recording has stopped" in done.stderr and "the recording was lost" in done.stderr
 
 
+def test_a_daemons_file_on_descriptor_2_gets_no_message(shop):
+    before = "os.close(2); data = open('data', 'w'); assert data.fileno() == 2"
+    shop.write("train.py", leak(before=before, each="if step == 1: os.system('rm -r $WHYOOM_RECORDING')"))
+    done = shop.whyoom("run", "train.py")
+    assert (done.returncode, done.stdout) == (0, "finished 60\n")
+    assert (shop.folder / "data").read_text() == "" and "the recording was lost" in done.stderr
+
+
 def test_a_full_folder(shop):
     done = shop.diagnose(leak(before="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))"))
     assert (done.returncode, done.stdout) == (0, "finished 60\n")

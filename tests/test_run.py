@@ -199,6 +199,7 @@ def test_modules_commands_and_programs_without_torch(shop):
     module = shop.whyoom("run", "--strict", "-m", "tool", "--steps", "x")
     assert (module.returncode, module.stdout) == (4, "['--steps', 'x'] False\n")
     assert "no process was seen to import torch" in module.stderr
+    assert shop.whyoom("run", "-mtool", "--steps", "x", "-mine").stdout == "['--steps', 'x', '-mine'] False\n"
     command = shop.whyoom("run", "--", "sh", "-c", "echo $0; exit 5", "name")
     assert (command.returncode, command.stdout) == (5, "name\n")
 

@@ -147,3 +147,24 @@ def test_a_teacher_is_stale_once_the_steps_that_read_it_are_long_over(shop, warm
             loss.sum().backward()
     """
     assert [it["holder"].split("[")[0] for it in shop.diagnose(program).report["findings"]] == found
+
+
+def test_a_loop_of_a_few_milliseconds_is_not_over_before_its_census(shop):
+    done = shop.diagnose(
+        """
+        import torch
+
+        def main():
+            torch.save({"weights": torch.ones(16, 1024, 1024)}, "saved.pt")
+            checkpoint = torch.load("saved.pt")
+            model = torch.nn.Embedding(8, 8)
+            model.weight.data.copy_(checkpoint["weights"][0, :8, :8])
+            with torch.no_grad():
+                for step in range(30):
+                    print(model(torch.tensor([step % 8])).shape)
+
+        main()
+        """
+    )
+    (finding,) = done.report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "main(): checkpoint")

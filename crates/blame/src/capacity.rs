@@ -30,9 +30,7 @@ pub(crate) fn advise(found: &Match<'_, '_>) -> Option<Advice> {
 
 /// What the list's length is compared with in this `if` or `while`, by one of these signs.
 fn compared<'a>(guard: Node<'a>, list: Node<'a>, signs: &[&str]) -> Option<Node<'a>> {
-    let test = guard.child(Role::Test).filter(|it| it.is(Kind::Test))?;
-    let [length, limit] = test.children().collect::<Vec<_>>()[..] else { return None };
-    let sign = test.text().strip_prefix(length.text())?.strip_suffix(limit.text())?.trim();
+    let (length, sign, limit) = guard.child(Role::Test)?.comparison()?;
     (length.text() == format!("len({})", list.text()) && signs.contains(&sign)).then_some(limit)
 }
 

@@ -45,12 +45,11 @@ fn early_test(read: Node<'_>) -> Option<Node<'_>> {
     let branches = read.upwards().take_while(|it| *it != read.scope()).filter(|it| it.role() == Role::Body);
     let mut tests = branches.filter_map(|it| it.parent().filter(|it| it.is(Kind::If))?.child(Role::Test));
     tests.find(|test| {
-        let [counter, limit] = test.children().collect::<Vec<_>>()[..] else { return false };
-        let sign = test.text().strip_prefix(counter.text()).and_then(|it| it.strip_suffix(limit.text()));
+        let Some((counter, sign, limit)) = test.comparison() else { return false };
         let is_fixed = limit.is(Kind::Constant)
             || matches!(limit.kind(), Kind::Name | Kind::Attribute)
                 && limit.mentions().iter().all(|it| !it.is_written() || !it.repeats());
-        sign.is_some_and(|sign| ["<", "<=", "=="].contains(&sign.trim())) && is_fixed && only_rises(counter)
+        ["<", "<=", "=="].contains(&sign) && is_fixed && only_rises(counter)
     })
 }
 

@@ -80,6 +80,7 @@ enum Command {
 /// Runs `command_line`, program name included, and returns the exit status.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
+    let command_line = with_module_apart(command_line);
     match Arguments::try_parse_from(&command_line) {
         Ok(arguments) => match arguments.command {
             #[cfg(target_os = "linux")]
@@ -112,6 +113,24 @@ pub fn main(command_line: Vec<OsString>, installation: &Installation) -> u8 {
             if is_run && error.use_stderr() { NOT_STARTED } else { error.exit_code() as u8 }
         }
     }
+}
+
+/// Splits `-mNAME`, after which clap would take the module's options for whyoom's own.
+fn with_module_apart(mut words: Vec<OsString>) -> Vec<OsString> {
+    let names_module = |words: &[OsString]| {
+        let parsed = Arguments::command().ignore_errors(true).try_get_matches_from(words);
+        parsed.is_ok_and(|it| {
+            it.subcommand().is_some_and(|(_, it)| it.try_contains_id("module").unwrap_or(false))
+        })
+    };
+    let joined = words.iter().enumerate().find_map(|(at, word)| {
+        let name = word.to_str()?.strip_prefix("-m").filter(|name| !name.is_empty())?;
+        (names_module(&words[..=at]) && !names_module(&words[..at])).then(|| (at, OsString::from(name)))
+    });
+    if let Some((at, name)) = joined {
+        words.splice(at..=at, ["-m".into(), name]);
+    }
+    words
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

@@ -24,6 +24,13 @@ pub fn is_main_thread() -> bool {
     unsafe { libc::syscall(libc::SYS_gettid) as u32 == std::process::id() }
 }
 
+/// A daemon closes descriptor 2, and its next file takes that number. Python marks each file that it opens to be
+/// closed at `exec`, which a standard stream never is.
+pub fn has_standard_error() -> bool {
+    // SAFETY: it only reads the descriptor's flags.
+    unsafe { libc::fcntl(libc::STDERR_FILENO, libc::F_GETFD) == 0 }
+}
+
 /// Starts a thread that takes none of the program's signals.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
     // SAFETY: the sets are valid, and this thread's own mask is put back.

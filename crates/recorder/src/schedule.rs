@@ -39,7 +39,6 @@ const CLOSER_LOOKS: [Step; 2] = [6, 16];
 const STAGE_STEPS: Step = 4;
 const STAGE_TENSORS: Bytes = 32 * MIB;
 const MOST_STAGES: u32 = 2;
-const STAGE_SLOT: u32 = 12;
 /// Checkpoints are this far apart at first, then a tenth of the run so far, up to the longest.
 const CHECKPOINT_GAPS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 
@@ -68,12 +67,13 @@ impl Level {
 pub struct CensusRequest {
     pub occasion: Occasion,
     pub slot: u32,
+    /// Whether something has grown, whose store is then to be watched for.
+    pub is_for_growth: bool,
 }
 
 impl CensusRequest {
-    /// Whether something has grown, whose store is then to be watched for.
-    pub fn is_for_growth(self) -> bool {
-        self.occasion == Occasion::Growth && self.slot != STAGE_SLOT
+    const fn new(occasion: Occasion, slot: u32) -> Self {
+        CensusRequest { occasion, slot, is_for_growth: matches!(occasion, Occasion::Growth) }
     }
 }
 
@@ -147,7 +147,7 @@ impl Schedule {
         let is_due =
             *steps == Some(STAGE_STEPS) && self.level.tensors >= STAGE_TENSORS && self.stages < MOST_STAGES;
         self.stages += u32::from(is_due);
-        is_due.then_some(CensusRequest { occasion: Occasion::Growth, slot: STAGE_SLOT })
+        is_due.then_some(CensusRequest { is_for_growth: false, ..CensusRequest::new(Occasion::Growth, 12) })
     }
 
     /// Whether the level at the end of a step needs looking at.
@@ -193,19 +193,13 @@ impl Schedule {
             self.at_last_census = level;
             self.growths += 1;
             // The first is kept to compare with; the rest take turns.
-            CensusRequest {
-                occasion: Occasion::Growth,
-                slot: if self.growths == 1 { 2 } else { 3 + self.growths % 4 },
-            }
+            CensusRequest::new(Occasion::Growth, if self.growths == 1 { 2 } else { 3 + self.growths % 4 })
         })
     }
 
     pub fn usual_request(&mut self) -> CensusRequest {
         self.usual_is_due = false;
-        CensusRequest {
-            occasion: Occasion::Usual,
-            slot: u32::from(self.usual.0 == Some(PhaseKind::Training)),
-        }
+        CensusRequest::new(Occasion::Usual, u32::from(self.usual.0 == Some(PhaseKind::Training)))
     }
 
     /// Whether a step that has risen this far needs looking at.
@@ -215,22 +209,21 @@ impl Schedule {
             || {
                 std::hint::cold_path();
                 (self.peak_step, self.peaks) = (step, self.peaks + 1);
-                CensusRequest { occasion: Occasion::Peak, slot: 7 + self.peaks % 2 }
+                CensusRequest::new(Occasion::Peak, 7 + self.peaks % 2)
             },
         )
     }
 
     /// A program may catch the error and try again without end.
     pub fn on_out_of_memory(times: u64) -> Option<CensusRequest> {
-        (times <= 2 || times.is_power_of_two())
-            .then_some(CensusRequest { occasion: Occasion::OutOfMemory, slot: 9 })
+        (times <= 2 || times.is_power_of_two()).then_some(CensusRequest::new(Occasion::OutOfMemory, 9))
     }
 
-    pub const REQUEST: CensusRequest = CensusRequest { occasion: Occasion::Request, slot: 10 };
+    pub const REQUEST: CensusRequest = CensusRequest::new(Occasion::Request, 10);
 
     /// For growth that only a block's own tolerance makes interesting.
     pub fn closer_look(step: Step) -> Option<CensusRequest> {
-        CLOSER_LOOKS.contains(&step).then_some(CensusRequest { occasion: Occasion::Growth, slot: 11 })
+        CLOSER_LOOKS.contains(&step).then_some(CensusRequest::new(Occasion::Growth, 11))
     }
 }
 
@@ -288,7 +281,7 @@ mod tests {
         let mut schedule =
             Schedule { level: Level { tensors: STAGE_TENSORS, ..Level::default() }, ..Schedule::default() };
         let due =
-            (0..50).filter(|step| schedule.on_training_step(step / 10).is_some_and(|it| !it.is_for_growth()));
+            (0..50).filter(|step| schedule.on_training_step(step / 10).is_some_and(|it| !it.is_for_growth));
         assert_eq!(Vec::from_iter(due), [13, 23]);
     }
 

@@ -9,7 +9,7 @@ use whyoom_cpython::{Gil, ThreadId};
 use whyoom_evidence::{CensusLoss, Gap, Occasion, store};
 use whyoom_system::log;
 
-use super::helpers::{Counted, GilPermit};
+use super::helpers::{Counted, GilPermit, give_way};
 use super::{are_sources_wanted, read_sources, write_checkpoint};
 use crate::census::{Child, LARGEST_PREVIEW, Plan};
 use crate::recorder::Recorder;
@@ -72,6 +72,9 @@ pub fn take_census(folder: &Path, request: CensusRequest) {
             .end(Err(Gap::CensusLost(CensusLoss::NoThread)));
     } else if !whyoom_cpython::holds_gil() {
         let _ = wait.recv_timeout(LONGEST_WAIT_TO_BEGIN);
+    } else if os::is_main_thread() {
+        // A short loop could otherwise be over before the census has its turn.
+        whyoom_cpython::call_soon(|gil| give_way(gil, LONGEST_WAIT_TO_BEGIN));
     }
 }
 
@@ -84,7 +87,7 @@ impl Context {
     fn begin(recorder: &mut Recorder, request: CensusRequest) -> Context {
         let is_young = recorder.time_in_steps() < YOUNG_LOOP;
         let censuses = &mut recorder.schedule.censuses;
-        let watches = request.is_for_growth() && censuses.watches < MOST_WATCHES;
+        let watches = request.is_for_growth && censuses.watches < MOST_WATCHES;
         let pauses = watches && is_young && censuses.pauses < MOST_PAUSES;
         censuses.begun += 1;
         censuses.running += 1;

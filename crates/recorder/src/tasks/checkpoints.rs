@@ -123,6 +123,8 @@ impl Checkpoint {
             "whyoom: recording has stopped, and the program goes on: cannot write to {}: {error}\n",
             folder.display()
         );
-        let _ = std::io::stderr().write_all(message.as_bytes());
+        if crate::os::has_standard_error() {
+            let _ = std::io::stderr().write_all(message.as_bytes());
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Counts the recorder's own threads, so that the interpreter is not finalised under them.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use whyoom_cpython::Gil;
 
@@ -58,6 +58,16 @@ fn wait_for(count: &AtomicU32) {
 /// Must be called without the GIL.
 pub fn wait_until_gil_is_unwanted() {
     wait_for(&WANTING_GIL);
+}
+
+/// Lets the recorder's threads that want the GIL have it, for so long at most.
+pub fn give_way(gil: &mut Gil, longest: Duration) {
+    let start = Instant::now();
+    gil.released(|| {
+        while WANTING_GIL.load(Ordering::SeqCst) > 0 && start.elapsed() < longest {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
 }
 
 /// Must be called without the GIL.

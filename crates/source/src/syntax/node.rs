@@ -220,6 +220,13 @@ impl<'a> Node<'a> {
         branches.filter_map(|branch| branch.child(Role::Test))
     }
 
+    /// The two sides of a comparison, and the sign between them.
+    pub fn comparison(self) -> Option<(Node<'a>, &'a str, Node<'a>)> {
+        let [left, right] = self.children().collect::<Vec<_>>()[..] else { return None };
+        let sign = self.text().strip_prefix(left.text())?.strip_suffix(right.text())?.trim();
+        self.is(Kind::Test).then_some((left, sign, right))
+    }
+
     pub fn callee(self) -> Option<Node<'a>> {
         self.child(Role::Callee)
     }

@@ -4,9 +4,9 @@
 use whyoom_blame::{Advice, Fault};
 use whyoom_evidence::{Held, Holding, Memory, Site};
 
-use super::{Stale, is_large, is_off_the_card, its_own};
+use super::{Stale, from_set_up, is_large, is_off_the_card, its_own};
 use crate::context::Context;
-use crate::thresholds::{FEWEST_STEPS, GROWTH, WARM_UP, total};
+use crate::thresholds::{FEWEST_STEPS, GROWTH, total};
 use crate::{Finding, Holder, holders};
 
 /// The steps that read it are at most one in this many.
@@ -17,11 +17,7 @@ const MOST_HOLDINGS: usize = 48;
 pub(super) fn find(cx: &Context, memory: &Memory) -> Option<Finding> {
     let census =
         cx.settled_census().filter(|_| cx.process.steps >= FEWEST_STEPS && !is_off_the_card(cx, memory))?;
-    let stays = |block: &&Held| {
-        let site = cx.site(block.device, block.stack).filter(|it| it.last_step < WARM_UP && !it.mapped);
-        block.device == memory.device
-            && site.is_some_and(|it| it.live.at(cx.process.steps - 1) >= block.bytes)
-    };
+    let stays = |block: &&Held| block.device == memory.device && from_set_up(cx, block) > 0;
     let weight = |holding: &Holding| total(holding.blocks.iter().filter(stays).map(its_own));
     let mut holdings = Vec::from_iter(census.holdings.iter().filter(|it| weight(it) > 0));
     if total(holdings.iter().map(|it| weight(it))) < GROWTH {

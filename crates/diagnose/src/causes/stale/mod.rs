@@ -113,14 +113,16 @@ fn its_own(block: &Held) -> Bytes {
     block.bytes.saturating_sub(block.shared).max(block.parameters)
 }
 
+/// Those bytes, if set-up made the block and it stays to the last step.
+fn from_set_up(cx: &Context, block: &Held) -> Bytes {
+    let site = cx.site(block.device, block.stack).filter(|site| site.last_step < WARM_UP && !site.mapped);
+    let stays = site.is_some_and(|site| site.live.at(cx.process.steps.saturating_sub(1)) >= block.bytes);
+    if stays { its_own(block) } else { 0 }
+}
+
 fn intermediate(cx: &Context, memory: &Memory) -> Option<Finding> {
-    let from_set_up = |block: &Held| {
-        let site = cx.site(block.device, block.stack).filter(|site| site.last_step < WARM_UP && !site.mapped);
-        let stays = site.is_some_and(|site| site.live.at(cx.process.steps.saturating_sub(1)) >= block.bytes);
-        if stays { its_own(block) } else { 0 }
-    };
     let peak = cx.without_workspaces(memory.summit.as_ref().filter(|_| cx.process.steps >= FEWEST_STEPS)?);
-    let found = deletable(cx, memory, &Stale::Intermediate, None, from_set_up);
+    let found = deletable(cx, memory, &Stale::Intermediate, None, |block| from_set_up(cx, block));
     // A model's layers are found one by one.
     let mut parts = found.into_iter();
     let mut finding = parts.next()?;

@@ -117,10 +117,7 @@ pub(super) fn pass_in_evaluation(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>,
     {
         return None;
     }
-    let passes = calls_with_gradients(def).filter(|it| steps.contains(*it) && it.is_forward_pass());
-    passes
-        .filter_map(|pass| Some((pass, steps, pass.callee()?)))
-        .find(|&(pass, block, model)| gives_graph(pass) && is_wasteful(pass, block, model))
+    wasteful_pass_in(steps)
 }
 
 /// Likewise in a loop over validation or test data, which follows the loop that trains, with no switch between them.
@@ -140,6 +137,10 @@ pub(super) fn pass_over_held_out_data(steps: Node<'_>) -> Option<(Node<'_>, Node
     {
         return None;
     }
+    wasteful_pass_in(steps)
+}
+
+fn wasteful_pass_in(steps: Node<'_>) -> Option<(Node<'_>, Node<'_>, Node<'_>)> {
     let passes = calls_with_gradients(steps.scope()).filter(|it| steps.contains(*it) && it.is_forward_pass());
     passes
         .filter_map(|pass| Some((pass, steps, pass.callee()?)))
