@@ -24,10 +24,10 @@ def words(count, vocabulary):
     return " ".join(f"w{number}" for number in RANDOM.integers(vocabulary, size=count))
 
 
-def mnist(train=3840, test=256):
+def mnist(train=3840, test=256, folder="data"):
     for name, count in [("train", train), ("t10k", test)]:
         images, labels = RANDOM.bytes(count * 28 * 28), RANDOM.integers(10, size=count, dtype=np.uint8)
-        stem = f"data/MNIST/raw/{name}"
+        stem = f"{folder}/MNIST/raw/{name}"
         place(f"{stem}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, count, 28, 28) + images)
         place(f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + labels.tobytes())
 
@@ -421,6 +421,49 @@ def opinions() -> None:
             Path(f"{path}.{ending}").write_bytes(pickle.dumps(graphs))
     Path("300_lap14_embedding_matrix.pkl").write_bytes(pickle.dumps(RANDOM.normal(size=(1002, 300)) / 3))
     torch.save(torch.full((100_000, 300), 0.01), "sentiment_vectors.pt")
+
+
+def digits_to_quantise() -> None:
+    mnist(train=384, test=128, folder="mnist")
+
+
+def digits_to_prune() -> None:
+    import torch
+
+    mnist(train=320, test=64, folder="Data")
+    torch.manual_seed(0)
+    torch.save({"classifier": [torch.randn(10, 25_088) / 300 for _ in range(80)]}, "dense_run.pt")
+
+
+def molecules() -> None:
+    # Each is a ring of atoms, each of which has one more bond to any atom.
+    lines = ["320"]
+    for number, size in enumerate(RANDOM.integers(20, 41, size=320)):
+        lines.append(f"{size} {number % 2}")
+        lines += [
+            f"{RANDOM.integers(7)} 2 {(atom + 1) % size} {RANDOM.integers(size)}" for atom in range(size)
+        ]
+    place("dataset/MOLECULES/MOLECULES.txt").write_text("\n".join(lines))
+
+
+def nights() -> None:
+    # The program's fixed permutation needs 20 subjects. Each row is 30 seconds at 100 Hz.
+    for subject in range(20):
+        signal = RANDOM.normal(size=(8, 3000, 1)).astype(np.float32)
+        np.savez(place(f"nights/SC4{subject:02}1E0.npz"), x=signal, y=RANDOM.integers(5, size=8))
+    np.save("unscored_nights.npy", RANDOM.integers(-170, 171, size=(8, 960 * 3000), dtype=np.int16))
+    config = json.loads(Path("config.json").read_text())
+    config["data_loader"]["args"] |= {"batch_size": 10, "num_folds": 4}
+    config["trainer"]["epochs"] = 5
+    Path("short.json").write_text(json.dumps(config))
+
+
+def unlabelled_pictures() -> None:
+    from PIL import Image
+
+    for number in range(240):
+        picture = Image.fromarray(RANDOM.integers(256, size=(16, 16, 3), dtype=np.uint8)).resize((320, 320))
+        picture.save(place(f"data/tiny-imagenet-200/train/n{number % 4}/{number}.jpg"))
 
 
 if __name__ == "__main__":
