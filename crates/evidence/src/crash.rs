@@ -186,6 +186,15 @@ pub enum Unrelated {
     /// NCCL names an error of CUDA's that is not about memory.
     NcclCall,
     CollectiveTimeout,
+    /// A rank ended with an ordinary failure's status.
+    OwnError,
+    /// The job outlived its memory error, and ended with another.
+    LaterError,
+    /// Kubernetes restarted a container that did not answer.
+    FailedProbe,
+    HangUp,
+    /// A part of cuDNN could not be loaded.
+    MissingLibrary,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -129,7 +129,10 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
         WeightsRefused,
         &["somemodulesaredispatchedonthecpuorthedisk", "youaretryingtooffloadthewholemodeltothedisk"],
     ),
-    (PageFile, &["winerror1455", r"\(oserror1455\)", "errorcode:<1455>", "pagingfileistoosmall"]),
+    (
+        PageFile,
+        &["winerror1455", r"\(oserror1455\)", "errorcode:<1455>", "pagingfileistoosmall", r"\(0xc000012d\)"],
+    ),
     (
         TensorMapping,
         &["unabletommap[0-9]+bytesfromfile<(?:/torch_[^>]*|filenamenotspecified)>:cannotallocate"],
@@ -151,6 +154,8 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
             r"posix_memalign\(&data,galignment,nbytes\)==0\.12vs0",
             "unabletoallocate[0-9.]+[a-z]+foranarray",
             "std::bad_alloc",
+            // Windows's STATUS_NO_MEMORY.
+            r"\(0xc0000017\)",
             "runtimeerror:badallocation",
             r"\[errno12\]cannotallocatememory",
             r"cannotallocatememory\(oserror12\)",
@@ -167,6 +172,7 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
             "unexpectedbuserrorencounteredinworker",
             "unableto(?:writeto|resize)file</torch_",
             "unabletoallocatesharedmemory",
+            "usageofemptydirvolume.[a-z-]*shm[a-z-]*.exceedsthelimit",
             "errorwhilecreatingsharedmemorysegment/dev/shm/nccl",
         ],
     ),
@@ -183,7 +189,10 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
             "oom-kill:constraint=constraint_none",
         ],
     ),
-    (OomKilled(Enforcer::Container), &[r#"reason"?[:=]"?oomkilled"#, r#"oomkilled"?[:=]true"#]),
+    (
+        OomKilled(Enforcer::Container),
+        &[r#"reason"?[:=]"?oomkilled"#, r#"oomkilled"?[:=]true"#, "containerkilledduetomemoryusage"],
+    ),
     (
         OomKilled(Enforcer::Eviction),
         &[r"nodewaslowonresource:\[?memory", r"nodehadcondition:\[memorypressure"],
@@ -210,7 +219,7 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
     (
         OomKilled(Enforcer::Other),
         &[
-            // LSF, PBS, HTCondor, systemd, earlyoom and Colab.
+            // LSF, PBS, HTCondor, systemd, earlyoom, Colab, Kaggle and SageMaker.
             "term_memlimit",
             "jobkilled:v?mem[0-9a-z]+exceededlimit",
             "jobhasgoneover(?:cgroup)?memorylimit",
@@ -220,6 +229,7 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
             r"lowmemory!atorbelowsig(?:term|kill)limits",
             "crashedafterusingallavailableram",
             "notebooktriedtoallocatemorememorythanisavailable",
+            "pleaseuseaninstancetypewithmorememory",
         ],
     ),
     (WorkerKilled, &[r"dataloaderworker\(pid[0-9]+\)iskilledbysignal:killed"]),
@@ -263,7 +273,12 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
         &[r"duetotimelimit\*", "term_runlimit", "jobkilled:walltime[0-9]+exceededlimit"],
     ),
     (Unrelated(Other::Preempted), &[r"duetopreemption\*"]),
-    (Unrelated(Other::Disk), &["nodewaslowonresource:ephemeral-storage"]),
+    (
+        Unrelated(Other::Disk),
+        &["nodewaslowonresource:ephemeral-storage", "ephemerallocalstorageusageexceeds"],
+    ),
+    (Unrelated(Other::FailedProbe), &["failedlivenessprobe,willberestarted"]),
+    (Unrelated(Other::MissingLibrary), &["couldnotloadlibrary(?:lib)?cudnn"]),
     (Unrelated(Other::OnChipMemory), &["outofresource:sharedmemory"]),
     (
         Unrelated(Other::NativeCrash),
@@ -317,6 +332,8 @@ pub const LINES: &[(FailureKind, &[&str])] = &[
             r"(?i-u:(?:exit|return)(?:ed with)?[ _]?(?:code|status)[ :=]*(?:-7|135))(?:[^0-9]|$)",
         ],
     ),
+    (Unrelated(Other::HangUp), &[r"SignalException: Process [0-9]+ got signal: 1$"]),
+    (Unrelated(Other::OwnError), &[r"\] exits with return code = [12]$"]),
     (
         Unfamiliar,
         &[

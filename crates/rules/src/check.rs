@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 
-use whyoom_source::{Node, Project, Unreadable, apply_edits};
+use whyoom_source::{Kind, Node, Project, Role, Unreadable, apply_edits};
 
 use crate::Fix;
 use crate::rules::cached_method::caches;
@@ -80,7 +80,8 @@ impl Checker<'_> {
         let Some(checked) = project.modules().next().filter(|_| project.files.len() > 1) else {
             return Ok(alone);
         };
-        project.assume_ran(&checked.walk().filter(|node| node.is_statement()).collect::<Vec<_>>());
+        let statements = checked.walk().filter(|node| node.is_statement());
+        project.assume_ran(&statements.chain(template_methods(checked)).collect::<Vec<_>>());
         let checked = |diagnostics| Checked { diagnostics, without_gradients: without_gradients(&project) };
         Ok(self.diagnostics(&project).map_or(alone, checked))
     }
@@ -147,6 +148,16 @@ impl Checker<'_> {
         (is_local && parses())
             .then(|| Fix { safe: fix.safe && at.file_index() == 0, edits: fix.edits.clone() })
     }
+}
+
+/// The inherited methods that call those of this file's classes, as a base trainer's loop calls its hooks.
+fn template_methods(module: Node<'_>) -> impl Iterator<Item = Node<'_>> {
+    module.children().filter(|it| it.is(Kind::Class)).flat_map(move |class| {
+        let names: Vec<_> = class.all(Role::Body).filter(|it| it.is(Kind::Def)).map(Node::name).collect();
+        let bases = class.mro().into_iter().filter(move |base| base.module() != module);
+        let calls = bases.flat_map(move |base| base.calls(&names));
+        calls.filter(|call| call.receiver().is_some_and(Node::is_self)).filter_map(Node::function)
+    })
 }
 
 fn without_gradients(project: &Project) -> Vec<WithoutGradients> {

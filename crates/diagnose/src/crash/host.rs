@@ -79,6 +79,10 @@ pub(super) fn oom_killed(by: Enforcer, figures: &HostFigures, log: &Circumstance
     {
         guesses.all.retain(|&it| it != Workers);
         guesses.lead_with(AnotherProcess { id: largest.id, bytes: largest.private });
+    } else if let (Some(largest), None, Some(used)) = (&figures.largest, victim, figures.used)
+        && largest.private > used / 2
+    {
+        guesses.lead_with(LargestProcess(largest.private));
     } else if let (Enforcer::Ray, Some(used), Some(victim)) = (by, figures.used, victim)
         && victim.private < used / MINOR_VICTIM
     {

@@ -159,7 +159,12 @@ fn how(failure: &Failure, reading: &Reading) -> How {
         _ if matches!(reading, Reading::Open(Open::ImpossibleSize, _)) => How::Exception,
         CudaInWorker | Indirect(_) | Descriptors => How::Exception,
         Unrelated(
-            self::Unrelated::OnChipMemory | self::Unrelated::KernelFault | self::Unrelated::NcclCall,
+            self::Unrelated::OnChipMemory
+            | self::Unrelated::KernelFault
+            | self::Unrelated::NcclCall
+            | self::Unrelated::OwnError
+            | self::Unrelated::LaterError
+            | self::Unrelated::MissingLibrary,
         ) => How::Exception,
         Killed | WorkerKilled | OomKilled(_) | Vanished | BusError | Unrelated(_) => How::Killed,
         _ => How::Oom,

@@ -280,6 +280,8 @@ pub enum Possibility {
     /// An image maker keeps the models that are not at work in host memory.
     ModelsOnHost,
     SmallPageFile,
+    /// One process has most of the node's memory.
+    LargestProcess(Bytes),
     EachRankLoads,
     Offload,
     LowLimit,

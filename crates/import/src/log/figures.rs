@@ -12,7 +12,7 @@ use super::pattern;
 const SIZE: &str = r"([0-9]+(?:\.[0-9]*)?(?:[kmgt](?:ib|b|i)|bytes))";
 /// The kernel's report has a line for each process, between its figures and its kill.
 const KERNEL_REPORT_LINES: usize = 2000;
-/// Ray's table follows its message within this many lines.
+/// Ray's table, or a container's limits, follow its message within this many lines.
 const TABLE_LINES: usize = 40;
 
 /// A message's squeezed text.
@@ -129,7 +129,14 @@ pub fn of_kill(lines: &[Line], message: &Message) -> HostFigures {
             figures.limit = text.size(LIMIT);
             figures.largest = largest(&lines[message.index..]);
         }
-        Enforcer::Machine | Enforcer::Container | Enforcer::Slurm => {}
+        Enforcer::Container => {
+            figures.limit = following(&lines[message.index..], CONTAINER_LIMIT).and_then(|it| bytes(&it))
+        }
+        Enforcer::Slurm => {
+            figures.limit =
+                following(&lines[message.index..], SLURM_LIMIT).and_then(|it| bytes(&format!("{it}k")));
+        }
+        Enforcer::Machine => {}
     }
     figures
 }
@@ -149,8 +156,17 @@ fn read_cgroup(lines: &[Line], figures: &mut HostFigures) {
     }
 }
 
+fn table(lines: &[Line]) -> String {
+    lines.iter().take(TABLE_LINES).map(|line| line.text).collect::<Vec<_>>().join("\n")
+}
+
+/// The figure of a wording that is in or soon after a message.
+fn following(lines: &[Line], wording: &str) -> Option<String> {
+    Some(pattern(wording).captures(&table(lines))?[1].to_owned())
+}
+
 fn largest(lines: &[Line]) -> Option<HostProcess> {
-    let table = lines.iter().take(TABLE_LINES).map(|line| line.text).collect::<Vec<_>>().join("\n");
+    let table = table(lines);
     let [id, size, name] = pattern(LARGEST_PROCESS).captures(&table)?.extract().1;
     Some(HostProcess { id: id.parse().ok(), name: Some(name.into()), private: gibibytes(size)?, shared: 0 })
 }

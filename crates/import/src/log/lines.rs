@@ -23,6 +23,13 @@ static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
 static COLAB_LINK: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\[([^\s\[\]]+)\]\(https://localhost:8080/#\)"));
 
+/// Where the lines of a traceback began, before a web page ran them together.
+static RUN_TOGETHER: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#" +(?<heading>File "[^"]+", line [0-9]+, in [\w<>.]+) +| +(?<error>[\w.]*(?:Error|Exception): )"#,
+    )
+});
+
 /// torchrun, mpirun, srun and Lightning.
 static RANK: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
@@ -86,6 +93,8 @@ pub fn plain(text: &str) -> String {
         {
             let pieces = line.split(r"\\").map(|piece| piece.replace(r"\n", "\r").replace(r#"\""#, "\""));
             plain += &pieces.collect::<Vec<_>>().join(r"\");
+        } else if line.contains(r#"(most recent call last): File ""#) {
+            plain += &RUN_TOGETHER.replace_all(line, "\r$heading\r$error");
         } else {
             plain += line;
         }

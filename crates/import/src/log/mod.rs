@@ -16,6 +16,9 @@ use whyoom_knowledge::errors::{APPLICATIONS, LAUNCHERS, RERUNS_SCRIPT, SYSTEMS, 
 use crate::{Error, limits};
 use lines::Line;
 
+/// Other ranks may print a few more steps after one has died.
+const STEPS_SURVIVED: u64 = 16;
+
 /// Compiles a pattern that is written in whyoom.
 fn pattern(source: &str) -> regex::Regex {
     regex::Regex::new(source).expect("the pattern is tested")
@@ -42,6 +45,18 @@ pub fn read(name: &str, head: &[u8], rest: &mut dyn Read) -> Result<Crash, Error
     let (lines, last) = decisive(&found).ok_or(Error::NoError)?;
     let line = &lines[last.index];
     let traceback = traceback::of(lines, last.index);
+    let progress = progress::before(line.number, ranks.values());
+    let at_end = progress::before(u64::MAX, ranks.values());
+    let went_on = at_end.epoch > progress.epoch.or(Some(0))
+        || at_end.highest_step > progress.highest_step + STEPS_SURVIVED;
+    if went_on && traceback::ends_with_other_error(lines) {
+        let failure = Failure {
+            kind: FailureKind::Unrelated(Unrelated::LaterError),
+            line: line.number,
+            ..Failure::default()
+        };
+        return Ok(Crash { log: name.to_owned(), failure, errors: 1, ..Crash::default() });
+    }
     let failure = Failure {
         kind: last.kind,
         line: line.number,
@@ -51,7 +66,6 @@ pub fn read(name: &str, head: &[u8], rest: &mut dyn Read) -> Result<Crash, Error
         last_code: traceback::last_code(&traceback, &lines[..last.index]),
         traceback,
     };
-    let progress = progress::before(line.number, ranks.values());
     let launcher = LAUNCHERS.iter().find(|(mark, _)| text.contains(mark)).map(|&(_, launcher)| launcher);
     let system =
         marked(SYSTEMS, &text).or_else(|| failure.traceback.iter().find_map(|it| system_of(&it.0.file)));
@@ -107,7 +121,9 @@ fn decisive<'a>(found: &'a [Found<'a>]) -> Option<&'a Found<'a>> {
 fn detail(kind: FailureKind) -> u8 {
     match kind {
         FailureKind::Vanished => 0,
-        FailureKind::Unrelated(Unrelated::NativeCrash | Unrelated::CollectiveTimeout) => 1,
+        FailureKind::Unrelated(
+            Unrelated::NativeCrash | Unrelated::CollectiveTimeout | Unrelated::OwnError | Unrelated::HangUp,
+        ) => 1,
         FailureKind::Killed | FailureKind::BusError => 2,
         FailureKind::Unfamiliar | FailureKind::Indirect(_) | FailureKind::Descriptors => 3,
         FailureKind::Unrelated(_) | FailureKind::WorkerKilled => 4,

@@ -32,7 +32,9 @@ static HEADINGS: LazyLock<[Regex; 6]> = LazyLock::new(|| {
 });
 /// Built-in errors that a lack of memory is never raised as.
 static OTHER_ERROR: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"^(?:Attribute|Name|UnboundLocal|Type|Key|Index|Assertion|FileNotFound|ZeroDivision)Error")
+    pattern(
+        r"^(?:Attribute|Name|UnboundLocal|Type|Key|Index|Assertion|FileNotFound|ZeroDivision)Error|^OSError: \[Errno 28\]",
+    )
 });
 /// The running line, among those that IPython and Rich show around it.
 static ARROW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?:-+>|❱) *([0-9]+)[ │]*(.*)"));
@@ -68,6 +70,11 @@ pub fn of(lines: &[Line], index: usize) -> Vec<(Frame, Option<String>)> {
     // The last frame has at most its line of source.
     let ends = starts.iter().skip(1).copied().chain(starts.last().map(|last| later.len().min(last + 2)));
     starts.iter().zip(ends).filter_map(|(&start, end)| frame(&later[start..end])).collect()
+}
+
+/// Whether these lines end with an error that a lack of memory is never raised as.
+pub fn ends_with_other_error(lines: &[Line]) -> bool {
+    lines.last().is_some_and(|line| OTHER_ERROR.is_match(line.text))
 }
 
 /// The source lines of the last frames, innermost first. Where no heading could be read, what looks like source

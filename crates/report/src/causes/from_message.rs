@@ -176,7 +176,11 @@ pub fn words(problem: &FromMessage, subject: &Subject) -> Words {
             } else {
                 "torch's DLLs in every worker, shared batches and mapped checkpoints all count, used or not"
             },
-            "use fewer workers (`num_workers`), close other programs, or make the page file larger",
+            if in_worker {
+                "use fewer workers (`num_workers`), close other programs, or make the page file larger"
+            } else {
+                "make the page file larger, close other programs, or use fewer workers (`num_workers`)"
+            },
         ),
         FromMessage::MapCount { requested } => words(
             "retained",

@@ -185,3 +185,62 @@ fn nccl_gives_its_request_and_fairscale_its_number_of_ranks() {
     let sizes = ["model parallel", "ddp", "pipeline"].map(|it| format!("> initializing {it} with size 1\n"));
     says(&(sizes.concat() + "failed (exitcode: -9) local_rank: 0 (pid: 8)"), &["was killed", "!each rank"]);
 }
+
+#[test]
+fn a_stated_reason_outranks_the_kill_or_the_vague_error_that_follows() {
+    let deepspeed =
+        "[launch.py:315:sigkill_handler] Killing subprocess 7\n['python', 'a.py'] exits with return code = 1";
+    for (log, words) in [
+        (deepspeed, "an error of its own"),
+        ("Exit Code: 137\nContainer server failed liveness probe, will be restarted", "liveness probe"),
+        (
+            "Could not load library libcudnn_ops.so.9\nRuntimeError: GET was unable to find an engine",
+            "LD_LIBRARY_PATH",
+        ),
+        ("api.SignalException: Process 8 got signal: 1", "SIGHUP"),
+    ] {
+        says(log, &["no shortage", words, "!maybe"]);
+        says(&format!("{FULL}\n{log}"), &["cuda:0 is full"]);
+    }
+}
+
+#[test]
+fn a_memory_error_that_the_job_outlived_did_not_end_it() {
+    let bar = "Epoch 11: 100%|###| 900/900 [07:01<00:00,  2.14it/s, loss=0.41]";
+    says(&format!("{FULL}\n{bar}\nKeyError: 'best'"), &["went on after its memory error", "!is full"]);
+    says(&format!("{bar}\n{FULL}\nKeyError: 'best'"), &["cuda:0 is full"]);
+    says(&format!("{FULL}\n{bar}"), &["cuda:0 is full"]);
+}
+
+#[test]
+fn clouds_and_schedulers_give_their_kills_and_limits() {
+    let pod =
+        "Reason: OOMKilled\nExit Code: 137\nLimits:\n  cpu: 8\n  memory: 24Gi\nRequests:\n  memory: 12Gi";
+    let ray = "More than 95% of the memory on node a is used (59.9 / 62.8 GB).\nPID\tMEM\tCOMMAND\n9\t41.2GiB\tray::Buffer";
+    for (log, words) in [
+        (pod, "a limit of 24 GiB"),
+        (ray, "likeliest cause is the node's largest process, which has 41.2 GiB"),
+        ("error: Job 7 exceeded memory limit (67421004 > 67108864), being killed", "limit of 64 GiB"),
+        ("OutOfMemoryError: Container killed due to memory usage", "the container was killed"),
+        ("ClientError: Please use an instance type with more memory", "host memory ran out"),
+        ("Process finished with exit code -1073741801 (0xC0000017)", "host memory ran out"),
+        ("Usage of EmptyDir volume \"dshm\" exceeds the limit \"2Gi\".", "/dev/shm"),
+    ] {
+        says(log, &[words]);
+    }
+}
+
+#[test]
+fn a_traceback_that_was_run_together_reads_as_the_clean_one() {
+    let lines = [
+        "Traceback (most recent call last):",
+        "File \"resume.py\", line 44, in <module>",
+        "saved = torch.load(path)",
+        "File \"/env/site-packages/torch/serialization.py\", line 607, in load",
+        "return _load(archive, map_location)",
+        &format!("RuntimeError: {FULL}"),
+    ];
+    for joint in ["\n", " "] {
+        says(&lines.join(joint), &["onto the GPU that saved it", "resume.py:44"]);
+    }
+}

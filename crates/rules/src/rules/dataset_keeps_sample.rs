@@ -100,12 +100,9 @@ fn is_guarded(store: &Store<'_>) -> bool {
     let is_option = |node: Node| node.is_own_attribute() && node.name().to_lowercase().contains("cache");
     let record = store.container().map_or("", Node::text);
     let missing = format!(" not in {}", store.place.outermost().text());
-    store.site.conditions().any(|test| {
-        test.text().contains(record)
-            || test.text().contains(&missing)
-            || test.text().contains(" is None")
-            || test.walk().any(is_option)
-    })
+    let asks = |test: Node| test.text().contains(record) || test.walk().any(is_option);
+    let is_missing = |test: Node| test.text().contains(&missing) || test.text().contains(" is None");
+    store.site.conditions().any(|test| asks(test) || is_missing(test)) || store.site.exits_before().any(asks)
 }
 
 /// The path by which the changed object is an item of one of an object's own containers.

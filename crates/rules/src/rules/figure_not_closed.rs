@@ -57,6 +57,16 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
                 && made.iter().any(|other| other.scope() == scope)
                 && chain.iter().all(|node| node.scope() != scope)
         };
+        let names_another = |release: &Node| {
+            let which = release.positional(0).filter(|it| it.is(Kind::Name) && release.name() == "close");
+            let bindings = which.map(Node::reaching).unwrap_or_default();
+            let is_another = |bound: &Node| {
+                bound.given().is_some_and(|from| from.node != *call && made.contains(&from.node))
+            };
+            !bindings.is_empty()
+                && bindings.iter().all(is_another)
+                && call.conditions().eq(release.conditions())
+        };
         // Nor does a function that the figure's makers never run, and that is given no figure.
         let is_out_of_reach = |release: &Node| {
             release.scope().is(Kind::Def)
@@ -70,7 +80,9 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             && !is_shown_inline(*call)
             && !is_a_sample_of_one_pass(&chain)
             && !is_given_away(*call)
-            && releases.iter().all(|release| is_for_another(release) || is_out_of_reach(release))
+            && releases
+                .iter()
+                .all(|release| is_for_another(release) || names_another(release) || is_out_of_reach(release))
     });
     figures.into_iter().map(finding).collect()
 }

@@ -110,21 +110,30 @@ fn is_state_of_result(store: &Store<'_>) -> bool {
 
 /// The parts of a stored value that bring a graph into something that grows.
 fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
-    let computed = || {
-        store.value.is(Kind::Operation) || store.value.is(Kind::Call) && store.value.comes_from(&["torch"])
-    };
+    let computed = |it: Node| it.is(Kind::Operation) || it.is(Kind::Call) && it.comes_from(&["torch"]);
+    let is_total = |it: Node| computed(it) && is_sum_in(store, it);
     let mut values = match store.how {
         How::Add | How::Merge if store.site.is(Kind::Call) && !store.site.targets().is_empty() => Vec::new(),
         _ if is_appended_by_class(store) => vec![store.value],
+        How::Set | How::Add if adds_to_counter(store) => vec![store.value],
         How::Add if !is_sum(store) && keeps_nothing_more(store) => Vec::new(),
         How::Add if !is_sum(store) => items(store.value),
         How::Merge if store.site.name() != "update" => items(store.value),
+        How::Merge if adds_to_counter(store) => vec![store.value],
         How::Merge if is_library_meter(store.place) && store.site.positional(0) == Some(store.value) => {
             vec![store.value]
         }
         How::Set | How::Add if store.site.gradients_are_off() => Vec::new(),
         How::Set | How::Add if store.site.is(Kind::AugAssign) => vec![store.value],
-        How::Set | How::Add if computed() && is_sum(store) => vec![store.value],
+        How::Set | How::Add if is_total(store.value) => vec![store.value],
+        // `mean = loss if mean is None else 0.9 * mean + 0.1 * loss`
+        How::Set if store.value.is(Kind::Choice) && store.value.all(Role::Value).any(is_total) => {
+            vec![store.value]
+        }
+        // `totals = {name: totals[name] + value for name, value in parts.items()}`
+        How::Set if store.value.is(Kind::Comprehension) || store.value.is(Kind::Dict) => {
+            items(store.value).into_iter().filter(|it| is_total(*it)).collect()
+        }
         _ => Vec::new(),
     };
     values.retain(|value| value.carries_graph());
@@ -171,14 +180,24 @@ fn is_library_meter(object: Node<'_>) -> bool {
     object.identities().iter().any(is_made)
 }
 
+/// A `Counter`'s `update` adds, where a dict's replaces.
+fn adds_to_counter(store: &Store<'_>) -> bool {
+    let is_counter = |it: &Node| it.is_call(&["Counter"]) && it.comes_from(&["collections"]);
+    store.site.is_call(&["update"]) && store.place.identities().iter().any(is_counter)
+}
+
 /// Whether the new value is computed from the old one.
 fn is_sum(store: &Store<'_>) -> bool {
+    is_sum_in(store, store.value)
+}
+
+fn is_sum_in(store: &Store<'_>, value: Node<'_>) -> bool {
     store.target().is_some_and(|target| {
         let same = |node: Node| {
             node.text() == target.text()
                 || node.is_call(&["get"]) && node.outermost().text() == target.outermost().text()
         };
-        store.value.walk().any(|node| same(node) && hands_history_on(node))
+        value.walk().any(|node| same(node) && hands_history_on(node))
     })
 }
 

@@ -89,8 +89,10 @@ fn adds_on_every_call<'a>(store: &Store<'a>, pass: Node<'a>) -> bool {
         test.is_call(&["isinstance"])
             && test.positional(1).is_some_and(|class| class.comes_from(&["torch.nn"]))
     };
-    let always =
-        |node: Node| node.conditions().all(|test| test.text() == "self.training" || chooses_layer(test));
+    let always = |node: Node| {
+        node.conditions().all(|test| test.text() == "self.training" || chooses_layer(test))
+            && node.exits_before().all(|test| test.text() == "not self.training")
+    };
     let is_called =
         |call: &Node<'a>| call.scope() == pass && call.receiver().is_some_and(Node::is_self) && always(*call);
     let method = store.site.scope();

@@ -72,6 +72,10 @@ fn onwards(node: Node<'_>) -> Option<Vec<Node<'_>>> {
     if node.is_written() {
         return (!node.is(Kind::Subscript)).then(|| node.reads());
     }
+    if let Some(call) = node.method_call().filter(|it| it.is_call(&["values", "items"])) {
+        let each = call.under(Kind::For, Role::Value).or(call.under(Kind::Clause, Role::Value))?;
+        return Some(Vec::from_iter(each.child(Role::Target)?.walk().next_back()));
+    }
     if let Some(call) = node.method_call() {
         let is_same = call.is_call(api::SAME_OBJECT) || call.is_call(&["clone"]);
         return (is_same || call.is_call(KEEPS_STATE)).then(|| Vec::from_iter(is_same.then_some(call)));
@@ -79,7 +83,7 @@ fn onwards(node: Node<'_>) -> Option<Vec<Node<'_>>> {
     let parent = node.parent()?;
     let collection =
         node.ancestors().find(|outer| !matches!(outer.kind(), Kind::List | Kind::Dict | Kind::Pair));
-    if let Some(collection) = collection.filter(|outer| outer.is_call(&["MetricCollection"])) {
+    if let Some(collection) = collection.filter(|outer| outer.is_call(&["MetricCollection", "ModuleDict"])) {
         return Some(vec![collection]);
     }
     if let Some(call) = node.passed_to() {
@@ -90,6 +94,8 @@ fn onwards(node: Node<'_>) -> Option<Vec<Node<'_>>> {
     }
     match (parent.kind(), node.role()) {
         (Kind::Assign, Role::Value) => Some(parent.all(Role::Target).collect()),
+        (Kind::Pair | Kind::Dict | Kind::Subscript, Role::Value) => Some(vec![parent]),
+        (Kind::Return, _) => node.function().filter(|def| !def.has_unseen_callers()).map(Node::callers),
         (Kind::Call, Role::Callee) | (Kind::Effect | Kind::Test, _) | (_, Role::Test) => Some(Vec::new()),
         _ => None,
     }

@@ -56,6 +56,17 @@ impl<'a> Node<'a> {
         self.mro().into_iter().flat_map(Node::bases).filter_map(Node::dotted).any(|base| test(&base))
     }
 
+    /// Whether this class is made from the values of its fields: a dataclass or a named tuple.
+    pub fn is_record_class(self) -> bool {
+        self.is(Kind::Class)
+            && (self.is_decorated(&["dataclass"]) || self.inherits(|base| base == "typing.NamedTuple"))
+            && ["__init__", "__post_init__"].iter().all(|name| self.method(name).is_none())
+    }
+
+    pub fn makes_record(self) -> bool {
+        self.callee().and_then(Node::definition).is_some_and(Node::is_record_class)
+    }
+
     pub fn method(self, name: &str) -> Option<Node<'a>> {
         let own = |class: Node<'a>| class.find(name).find(|node| node.is(Kind::Def) && node.scope() == class);
         self.mro().into_iter().find_map(own)

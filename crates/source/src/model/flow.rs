@@ -89,7 +89,11 @@ impl<'a> Origin<'a> {
             Kind::Param if node.text().starts_with('*') && parts.first() == Some(&Part::Item) => {
                 parts = &parts[1..];
                 let callers = node.parent().map(Node::callers).unwrap_or_default();
-                whole(callers.into_iter().flat_map(|call| node.further_arguments_in(call)).collect())
+                let is_spread = |it: &Node| it.is(Kind::Keyword) && it.name().is_empty();
+                let spread = callers.iter().flat_map(|call| call.all(Role::Argument)).filter(is_spread);
+                let spread = spread.filter(|_| node.text().starts_with("**")).filter_map(Node::value);
+                let given = callers.iter().flat_map(|call| node.further_arguments_in(*call));
+                given.map(Origin::whole).chain(spread.map(|it| Origin::of(it, &[Part::Item]))).collect()
             }
             Kind::Param => {
                 let callers = node.parent().map(Node::callers).unwrap_or_default();
@@ -140,6 +144,21 @@ impl<'a> Node<'a> {
             parts.insert(0, Part::Item);
         }
         Some(Origin { node: assignment.value()?, parts }.narrowed())
+    }
+
+    /// What the program's calls of a record class give to this field of it.
+    pub fn given_to_field(self) -> Vec<Node<'a>> {
+        let class = self.scope();
+        let fields = class.all(Role::Body).filter_map(|it| it.child(Role::Target));
+        let position = fields.take_while(|it| *it != self).count();
+        let given = |call: Node<'a>| {
+            call.keyword(self.name()).or_else(|| call.positional(position).filter(|_| class.mro().len() == 1))
+        };
+        let calls = self.project.calls_of(&[class.name()]).into_iter();
+        calls
+            .filter(|call| call.callee().and_then(Node::definition) == Some(class))
+            .filter_map(given)
+            .collect()
     }
 
     /// False if this call is unpacked, and that result of its function is a tuple of another length.

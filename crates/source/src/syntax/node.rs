@@ -220,6 +220,21 @@ impl<'a> Node<'a> {
         branches.filter_map(|branch| branch.child(Role::Test))
     }
 
+    /// The conditions under which its function returns, or its loop goes on, before this node is reached.
+    pub fn exits_before(self) -> impl Iterator<Item = Node<'a>> {
+        let scope = self.scope();
+        let statements = self.upwards().take_while(move |&node| node != scope).filter(|it| it.is_statement());
+        let earlier = statements.flat_map(|statement| {
+            let block = statement.parent().into_iter().flat_map(move |it| it.all(statement.role()));
+            block.take_while(move |it| *it < statement)
+        });
+        let leaves = |branch: &Node| {
+            let last = branch.all(Role::Body).last().filter(|_| branch.is(Kind::If));
+            last.is_some_and(|it| matches!(it.kind(), Kind::Jump | Kind::Return))
+        };
+        earlier.filter(leaves).filter_map(|branch| branch.child(Role::Test))
+    }
+
     /// The two sides of a comparison, and the sign between them.
     pub fn comparison(self) -> Option<(Node<'a>, &'a str, Node<'a>)> {
         let [left, right] = self.children().collect::<Vec<_>>()[..] else { return None };

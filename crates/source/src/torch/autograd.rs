@@ -6,7 +6,7 @@ use crate::model::{Origin, Part, closure};
 use crate::syntax::{Kind, Node, Role};
 
 /// Builtins that hand their argument's history on.
-const KEEPS_HISTORY: &[&str] = &["sum", "abs", "dict", "list", "tuple"];
+const KEEPS_HISTORY: &[&str] = &["sum", "abs", "dict", "OrderedDict", "list", "tuple"];
 
 impl<'a> Node<'a> {
     fn is_gradient_switch(self) -> bool {
@@ -33,6 +33,13 @@ impl<'a> Node<'a> {
         switches.any(Node::is_gradient_switch)
     }
 
+    /// `evaluate = torch.no_grad()(evaluate)`
+    fn is_wrapped_in_switch(self) -> bool {
+        let switches = self.project.calls(api::NO_GRADIENTS).into_iter();
+        let mut wrapped = switches.filter_map(|it| it.under(Kind::Call, Role::Callee)?.positional(0));
+        wrapped.any(|it| it.name() == self.name())
+    }
+
     /// Whether this `with` statement or function runs, or may run, its body with gradients off.
     pub fn turns_gradients_off(self) -> bool {
         match self.kind() {
@@ -55,6 +62,7 @@ impl<'a> Node<'a> {
                 };
                 self.all(Role::Decorator)
                     .any(|it| it.is_gradient_switch() || it.wraps_gradient_switch() || is_unknown(it))
+                    || self.is_wrapped_in_switch()
                     || EVALUATION_HOOKS.contains(&self.name())
                     || api::EVALUATION_HOOK_PREFIXES.iter().any(|start| self.name().starts_with(start))
                     || self.class().is_some_and(Node::is_autograd_function)
@@ -73,7 +81,10 @@ impl<'a> Node<'a> {
             return !enables(switch);
         }
         let for_good = |call: &Node<'a>| {
-            let plain = call.under(Kind::Effect, Role::Value).is_some() || call.passed_to().is_some();
+            // As a statement, `no_grad()` does nothing.
+            let plain = call.under(Kind::Effect, Role::Value).is_some() && !call.is_call(api::NO_GRADIENTS)
+                || call.passed_to().is_some()
+                || call.method_call().is_some_and(|it| it.name() == "__enter__");
             let scope = call.scope();
             let sets_up = !scope.is(Kind::Def)
                 || matches!(scope.name(), "main" | "__init__")
@@ -104,6 +115,7 @@ impl<'a> Node<'a> {
         let calls =
             calls.filter(|call| call.name() == "freeze" || call.arguments().any(|n| n.text() == "False"));
         let flags = self.project.named(Kind::Attribute, "requires_grad");
+        let helpers = self.project.named(Kind::Attribute, "requires_grad").flat_map(Node::freezing_calls);
         let flags = flags.filter(|flag| {
             let is_off = |value: Node| value.text() == "False";
             // A constructor's option, which is off unless a caller says otherwise.
@@ -124,7 +136,7 @@ impl<'a> Node<'a> {
                 .any(|it| says_so(it) && it.parent().is_some_and(|call| !call.targets().is_empty()))
         };
         self.classes().iter().any(is_built_frozen)
-            || calls.chain(flags).any(|freezing| {
+            || calls.chain(flags).chain(helpers).any(|freezing| {
                 let statement = freezing.loops().next().unwrap_or(freezing.statement());
                 let is_of_all = |call: &Node| call.receiver().is_some_and(Node::is_self);
                 freezing.function().is_some_and(|def| def.name().contains("freeze"))
@@ -138,6 +150,19 @@ impl<'a> Node<'a> {
                         .iter()
                         .any(|&name| name != "self" && name != "to" && statement.find(name).next().is_some())
             })
+    }
+
+    /// For the `requires_grad` that a helper sets from its parameter: the calls that give `False`, for a model that
+    /// no other call gives anything else.
+    fn freezing_calls(self) -> Vec<Node<'a>> {
+        let value = self.given().map(|from| from.node).filter(|it| it.is(Kind::Name));
+        let [flag] = value.map(Node::reaching).unwrap_or_default()[..] else { return Vec::new() };
+        let callers = if flag.is(Kind::Param) { self.scope().callers() } else { Vec::new() };
+        let (off, on): (Vec<_>, Vec<_>) = callers.into_iter().partition(|call| {
+            flag.argument_in(*call).or(flag.value()).is_some_and(|it| it.text() == "False")
+        });
+        let model = |call: &Node<'a>| call.positional(0).map(Node::text);
+        off.into_iter().filter(|call| on.iter().all(|other| model(other) != model(call))).collect()
     }
 
     /// Whether this expression's result has none of its operands' history.
@@ -194,12 +219,13 @@ impl<'a> Node<'a> {
         let mut found = false;
         closure(Origin::whole(self), |origin| {
             let node = origin.node;
-            if node.is_shown_plain() {
+            if node.is_shown_plain() || node.is_cut_in_place() {
                 return Vec::new();
             }
             found |= node.is_written() && node.is_backpropagated() || node.is_activation() || assumed(node);
             found |= node.is_written() && origin.parts.is_empty() && node.is_trained_output();
             found |= matches!(origin.parts[..], [] | [Part::Item]) && node.is_loss_term();
+            found |= origin.parts == [Part::Item] && node.holds_loss();
             let computes = matches!(node.kind(), Kind::Call | Kind::Operation | Kind::Subscript);
             if found
                 || node.ends_history()
@@ -222,6 +248,7 @@ impl<'a> Node<'a> {
                         node.value().filter(|_| node.child(Role::Index).is_some_and(|it| it.text() == "0")),
                     )
                 }
+                Kind::Name if node.is_written() && node.scope().is_record_class() => node.given_to_field(),
                 Kind::Name if let Some(unwrapping) = node.unwrapping() => vec![unwrapping],
                 // Of several results, any may be a plain number. The first of a model's is its output.
                 Kind::Call
@@ -247,10 +274,13 @@ impl<'a> Node<'a> {
                     Vec::new()
                 }
                 Kind::Call if node.is_forward_pass() => {
-                    found = !node.callee().is_some_and(Node::may_be_frozen) && !node.gives_number();
+                    found = !node.callee().is_some_and(Node::may_be_frozen)
+                        && !node.gives_number()
+                        && !node.targets().into_iter().any(Node::turns_gradients_off);
                     Vec::new()
                 }
                 Kind::Call if node.applies_autograd_function() => node.arguments().collect(),
+                Kind::Call if origin.parts.is_empty() && node.makes_record() => node.arguments().collect(),
                 Kind::Call if !node.targets().is_empty() => return node.results_with_graph(origin),
                 Kind::Call
                     if node.comes_from(api::DIFFERENTIABLE_PACKAGES)
@@ -261,6 +291,7 @@ impl<'a> Node<'a> {
                 }
                 Kind::Call => Vec::from_iter(node.receiver().filter(|_| {
                     origin.parts.is_empty()
+                        || origin.parts == [Part::Item] && node.is_call(api::GIVES_TENSOR)
                         || node.is_call(api::GIVES_TUPLE)
                         || node.is_call(api::GIVES_INDICES)
                 })),

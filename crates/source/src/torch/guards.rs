@@ -1,4 +1,4 @@
-//! What a test of a variable's type says of the code that it guards.
+//! What earlier code shows of a variable: a test of its type, or a change in place that ends its history.
 
 use crate::syntax::{Kind, Node, Role};
 
@@ -23,6 +23,26 @@ impl<'a> Node<'a> {
             && !self.is_written()
             && is_tested()
             && self.upwards().take_while(|it| *it != scope).filter(|it| it.is_statement()).any(is_guarded)
+    }
+
+    /// Whether this variable is read after `x.detach_()`, or after `for key in x: x[key] = x[key].item()`.
+    pub(super) fn is_cut_in_place(self) -> bool {
+        let cut = |read: Node<'a>| {
+            if let Some(call) = read.method_call() {
+                return call.under(Kind::Effect, Role::Value).filter(|_| call.name() == "detach_");
+            }
+            let entry = read.under(Kind::Subscript, Role::Value).filter(|it| it.is_written())?;
+            let each =
+                entry.loops().next().filter(|_| entry.given().is_some_and(|it| it.node.ends_history()))?;
+            each.value()?.find(read.name()).next().map(|_| each)
+        };
+        let comes_first = |read: Node<'a>| {
+            cut(read).is_some_and(|it| it.precedes(self) && it.always_runs_before(self))
+                && read.is_same_variable(self)
+        };
+        self.is(Kind::Name)
+            && !self.is_written()
+            && self.scope().find(self.name()).take_while(|it| *it < self).any(comes_first)
     }
 
     /// Whether the body of this `if` ends by going elsewhere.

@@ -132,6 +132,9 @@ impl<'a> Node<'a> {
             if node.is(Kind::Call) && !node.is_call(&["range", "len"]) && is_whole(origin) {
                 next.extend(node.arguments().map(Origin::whole));
             }
+            if node.is(Kind::Pair) || node.is(Kind::Dict) && origin.parts == [Part::Item] {
+                next.extend(node.all(Role::Value).map(Origin::whole));
+            }
             next
         });
         sources.into_iter().filter(is_whole).any(|origin| match origin.node.kind() {
@@ -139,7 +142,17 @@ impl<'a> Node<'a> {
             Kind::Call => {
                 let name = origin.node.true_name();
                 let words = name.to_lowercase();
+                let is_partial = |it: &Node| {
+                    it.is_call(&["partial"])
+                        && it.positional(0).is_some_and(|it| it.name().ends_with("DataLoader"))
+                };
                 name.ends_with("DataLoader")
+                    || origin.node.callee().is_some_and(|it| it.identities().iter().any(is_partial))
+                    || origin
+                        .node
+                        .classes()
+                        .iter()
+                        .any(|it| it.inherits(|base| base.ends_with(".DataLoader")))
                     || origin.node.targets().is_empty()
                         && words.split('_').any(|word| matches!(word, "loader" | "dataloader"))
                         && words.contains('_')

@@ -60,9 +60,15 @@ pub fn words(memory: MemoryId, open: Open) -> String {
             "the error on line {} speaks of a lack of memory, in words that whyoom does not know",
             number(line)
         ),
-        Open::Unrelated(what @ (Unrelated::NativeCrash | Unrelated::CollectiveTimeout)) => {
+        Open::Unrelated(
+            what @ (Unrelated::NativeCrash
+            | Unrelated::CollectiveTimeout
+            | Unrelated::OwnError
+            | Unrelated::FailedProbe),
+        ) => {
             format!("the log shows no shortage of memory: {}", unrelated(what))
         }
+        Open::Unrelated(what @ Unrelated::LaterError) => unrelated(what).into(),
         Open::Unrelated(what) => format!("this is no shortage of memory: {}", unrelated(what)),
     }
 }
@@ -91,7 +97,22 @@ fn unrelated(what: Unrelated) -> &'static str {
     match what {
         Unrelated::TimeLimit => "the scheduler ended the job at its time limit",
         Unrelated::Preempted => "the scheduler ended the job to make way for another",
-        Unrelated::Disk => "Kubernetes evicted the pod as its node was low on disk",
+        Unrelated::Disk => "Kubernetes evicted the pod as it, or its node, was low on disk",
+        Unrelated::OwnError => {
+            "a rank failed with an error of its own, and the launcher ended the others; look for its traceback further up"
+        }
+        Unrelated::LaterError => {
+            "the job went on after its memory error, and ended with the other error that is last in the log"
+        }
+        Unrelated::FailedProbe => {
+            "Kubernetes restarted the container as it failed its liveness probe; give the probe more time"
+        }
+        Unrelated::HangUp => {
+            "the job got SIGHUP, as when its terminal closes; start it in tmux or screen, not with nohup"
+        }
+        Unrelated::MissingLibrary => {
+            "cuDNN could not load one of its libraries; take other copies of cuDNN off LD_LIBRARY_PATH"
+        }
         Unrelated::NativeCrash => "native code crashed; `python -X faulthandler` shows where",
         Unrelated::KernelFault => {
             "a GPU kernel failed, most often on an index out of range; CUDA_LAUNCH_BLOCKING=1 shows where"
@@ -120,7 +141,10 @@ fn kill(kill: Kill) -> String {
             "at a cgroup's limit{limit}, not the machine's, the kernel killed {}",
             victim("a process")
         ),
-        Enforcer::Container => "the container was killed for it".into(),
+        Enforcer::Container => match kill.limit {
+            Some(_) => format!("the container, which has a limit{limit}, was killed for it"),
+            None => "the container was killed for it".into(),
+        },
         Enforcer::Eviction => {
             let request = kill.request.map(|bytes| format!(" against a request of {}", size(bytes)));
             format!(
@@ -128,7 +152,7 @@ fn kill(kill: Kill) -> String {
                 request.unwrap_or_default()
             )
         }
-        Enforcer::Slurm => "Slurm killed the job at its limit (`--mem`)".into(),
+        Enforcer::Slurm => format!("Slurm killed the job at its limit{limit} (`--mem`)"),
         Enforcer::Ray => {
             format!("Ray's monitor killed {} as the node was nearly full{level}", victim("a worker"))
         }

@@ -174,6 +174,10 @@ pub fn words(possibility: Possibility) -> (String, &'static str) {
             &format!("batches that pile up in shared memory ({})", size(bytes)),
             "; lower `num_workers`, `prefetch_factor` or the batch size, and `.clone()` what the loop keeps of a batch",
         ),
+        LargestProcess(bytes) => (
+            &format!("the node's largest process, which has {}", size(bytes)),
+            "; Ray fails a task whatever its size",
+        ),
         AnotherProcess { id, bytes } => (
             &format!(
                 "{}, with {}, and not the one that was killed",

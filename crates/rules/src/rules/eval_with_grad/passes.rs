@@ -189,7 +189,19 @@ pub(super) fn pass_in_helper<'a>(switch: Node<'a>, model: Node<'a>) -> Option<(N
                 // What a helper returns is judged at the call, since its other callers may train on it.
                 let stays =
                     |node: Node<'a>| keeps_history(node) && node.under(Kind::Return, Role::Value).is_none();
-                let is_trained_on = pass.dependents(stays).iter().any(|node| node.is_backward());
+                // A training loop that calls the same helper backpropagates its own pass.
+                let has_its_own = |backward: Node<'a>| {
+                    let mut calls = backward.loops().next().into_iter().flat_map(Node::walk);
+                    !loop_node.runs(backward)
+                        && calls.any(|it| {
+                            it.is(Kind::Call)
+                                && it.precedes(backward)
+                                && it.always_runs_before(backward)
+                                && it.targets() == [pass.scope()]
+                        })
+                };
+                let is_trained_on =
+                    pass.dependents(stays).into_iter().any(|it| it.is_backward() && !has_its_own(it));
                 let is_wasted = !is_trained_on && gives_graph(pass) && is_wasteful(call, loop_node, model);
                 (is_wasted && !first.gradients_are_off() && !pass.gradients_are_off())
                     .then_some((call, loop_node))

@@ -17,7 +17,8 @@ pub(super) fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Optio
     let safe = is_built_here(model)
         && is_plain(pass.project)
         && !results(block).filter(|value| value.carries_graph()).chain([pass]).any(leaves)
-        && !runs_unseen_code(block, model);
+        && !runs_unseen_code(block, model)
+        && !block.reach().into_iter().skip(1).any(memoises);
     Some(Fix { edits, safe })
 }
 
@@ -89,15 +90,33 @@ fn is_called_openly(backward: Node<'_>) -> bool {
 
 /// Whether a module asks if there is a graph, or keeps what it computes: a term of a loss, or a table built once.
 fn minds_gradients(class: Node<'_>) -> bool {
-    let keeps = |store: Store| {
-        store.place.path().base.is_self() && !store.value.is_scalar() && !store.value.ends_history()
-    };
     let asks =
         |it: Node| it.is(Kind::Attribute) && !it.is_written() && api::ABOUT_GRADIENTS.contains(&it.name());
-    let caches = |it: Node| it.role() == Role::Decorator && it.name().contains("cache");
     let passes = class.method("forward").map(Node::reach).unwrap_or_default();
     let mut code = passes.into_iter().filter(|it| it.name() != "__init__").flat_map(Node::walk);
-    class.walk().any(caches) || code.any(|it| asks(it) || it.stores().into_iter().any(keeps))
+    class.walk().any(is_cache)
+        || code.any(|it| asks(it) || is_cache(it) || it.stores().iter().any(outlives_call))
+}
+
+/// Whether a later call of this function may give what an earlier one computed, which would then have no graph.
+fn memoises(def: Node<'_>) -> bool {
+    let is_made_once = |store: &Store| {
+        let mut tests = store.site.conditions().chain(store.site.exits_before());
+        outlives_call(store) && (store.site.is_call(&["setdefault"]) || tests.next().is_some())
+    };
+    def.walk().any(|it| is_cache(it) || it.stores().iter().any(is_made_once))
+}
+
+fn is_cache(node: Node<'_>) -> bool {
+    node.role() == Role::Decorator && node.name().contains("cache")
+}
+
+/// Whether this keeps what may have a graph, in an attribute of its object or in an outer variable.
+fn outlives_call(store: &Store<'_>) -> bool {
+    let base = store.place.path().base;
+    (base.is_self() || base.is(Kind::Name) && base.owner() != base.scope())
+        && !store.value.is_scalar()
+        && !store.value.ends_history()
 }
 
 /// Whether the block may run code that cannot be followed, which could take a gradient: an attack from a table,

@@ -33,7 +33,9 @@ pub(super) fn cut_whole(value: Node<'_>) -> Option<Vec<Edit>> {
     let is_container = is_any(&[Kind::List, Kind::Tuple, Kind::Comprehension])
         || made_by(&["list", "tuple", "set", "OrderedDict", "defaultdict", "deque", "Counter"]);
     // A class of the program's own may add up records.
-    let is_record = |it: &Node| it.classes().iter().any(|class| class.method("__add__").is_some());
+    let is_record = |it: &Node| {
+        it.classes().iter().any(|class| class.method("__add__").is_some() || class.is_record_class())
+    };
     (!value.holds_loss() && !is_container && !operands(value).iter().any(is_record))
         .then(|| cut_entries(value))
 }
