@@ -168,3 +168,59 @@ def test_a_loop_of_a_few_milliseconds_is_not_over_before_its_census(shop):
     )
     (finding,) = done.report["findings"]
     assert (finding["cause"], finding["holder"]) == ("stale", "main(): checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("registration", "root"),
+    [
+        ("signal.signal(signal.SIGUSR1, lambda *_: print(table))", "signal"),
+        ("atexit.register(id, table)", "atexit"),
+    ],
+)
+def test_a_finished_model_that_only_a_handler_leads_to_is_stale(shop, registration, root):
+    done = shop.diagnose(
+        f"""
+        import atexit, signal, torch
+
+        def pretrain():
+            table = torch.nn.Embedding(100_000, 128, sparse=True)
+            {registration}
+            for _ in range(12):
+                table.zero_grad()
+                table(torch.arange(8)).sum().backward()
+
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        pretrain()
+        head = torch.nn.Linear(128, 2)
+        for _ in range(24):
+            head(torch.ones(4, 128)).sum().backward()
+        """
+    )
+    (finding,) = done.report["findings"]
+    assert finding["cause"] == "stale" and finding["holder"].startswith(root)
+    assert shop.line(finding["blame"]) == registration
+
+
+def test_a_history_that_piles_up_in_each_round_is_found_at_its_own_size(shop):
+    done = shop.diagnose(
+        """
+        import torch
+
+        model = torch.nn.Linear(8, 2)
+        parent = torch.nn.Sequential(torch.nn.Conv2d(1, 16, 1), torch.nn.ReLU(), torch.nn.MaxPool2d(1))
+
+        def train():
+            drift = 0
+            for _ in range(10):
+                model(torch.ones(4, 8)).sum().backward()
+                drift += parent(torch.ones(32, 1, 32, 32)).mean()
+
+        for _ in range(2):
+            train()
+            train()
+        """
+    )
+    (finding,) = done.report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("graph", "train(): drift")
+    # Each step saves 2 MiB of results, 4 MiB of indices and its input.
+    assert 50 < finding["bytes"] / 2**20 < 65

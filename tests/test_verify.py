@@ -140,3 +140,18 @@ def test_a_patch_that_changes_the_losses_is_not_offered_as_wholly_proved(shop):
     done = shop.diagnose(program, "--verify")
     assert done.report["findings"][0]["verification"]["losses"] == "changed"
     assert "only the memory is proved: the losses changed" in done.stderr
+
+
+def test_batches_that_were_never_read_are_measured_though_they_are_not_resident(shop):
+    program = """
+        import torch
+
+        loader = torch.utils.data.DataLoader([(torch.ones(8), torch.ones(256, 1024))] * 48, num_workers=1)
+        model, kept = torch.nn.Linear(8, 1), []
+        for x, picture in loader:
+            model(x).sum().backward()
+            kept.append(picture)
+        print(kept[-1].shape)
+        """
+    (finding,) = shop.diagnose(program, "--verify").report["findings"]
+    assert (finding["holder"], finding["verification"]["result"]) == ("kept[*]", "fixed")

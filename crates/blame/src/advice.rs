@@ -192,6 +192,9 @@ pub enum Advice {
     Unregister {
         undo: &'static str,
     },
+    EndHandlerWithStage {
+        is_signal: bool,
+    },
     RestoreSignalHandler {
         undo: String,
     },

@@ -133,7 +133,10 @@ fn reset_after_reading<'a>(found: &Match<'a, '_>) -> Option<(Node<'a>, Vec<Edit>
             .callers()
             .into_iter()
             .filter_map(|call| call.receiver().filter(|_| call.name() == method.name()).or(call.callee()));
-        let mut objects: Vec<_> = objects.collect();
+        let updates = store.site.project.every(Kind::AugAssign).filter(|_| method.name() == "__iadd__");
+        let added_to = updates.filter_map(|it| it.child(Role::Target));
+        let mut objects: Vec<_> =
+            objects.chain(added_to.filter(|it| it.classes().contains(&method.scope()))).collect();
         let is_holder = |object: &Node<'a>| {
             (0..found.at).any(|at| found.holder.identity(&object.aliases(), at).is_some())
         };
@@ -149,7 +152,8 @@ fn reset_after_reading<'a>(found: &Match<'a, '_>) -> Option<(Node<'a>, Vec<Edit>
     let is_running = last
         .loops()
         .next()
-        .is_some_and(|inner| inner.contains(metric) && metric.loops().next() == Some(inner));
+        .is_some_and(|inner| inner.contains(metric) && metric.loops().next() == Some(inner))
+        && !last.excludes(metric);
     let edits = last.statement().finished_with(&format!("{}.reset()", last.receiver()?.text()))?;
     (!is_running && calls.iter().all(|call| call.name() != "reset")).then_some((metric, edits))
 }

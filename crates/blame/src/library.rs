@@ -175,6 +175,20 @@ fn signal_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a
     Some(Culprit::new(call, Advice::RestoreSignalHandler { undo }, None))
 }
 
+/// The one registration of a handler that is given more than a plain function.
+pub(crate) fn finished_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    let is_signal = holder.path.root == Root::Registered(Registry::Signal);
+    let (module, name, at) = if is_signal { ("signal", "signal", 1) } else { ("atexit", "register", 0) };
+    let keeps_nothing = |handler: Node<'a>| {
+        handler.definition().is_some_and(|def| def.scope().is(Kind::Module)) || handler.comes_from(&[module])
+    };
+    let calls = seen.project.calls_of(&[name]).into_iter().filter(|call| {
+        call.comes_from(&[module])
+            && (call.arguments().count() > at + 1 || !call.positional(at).is_some_and(keeps_nothing))
+    });
+    Some(Culprit::new(Shortlist::of(calls).sole()?, Advice::EndHandlerWithStage { is_signal }, None))
+}
+
 /// A logger's filter or handler, a timer or a finalizer that is made again and again, and keeps its object.
 fn registered<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     REGISTRATIONS.iter().find_map(|&(attribute, registrar, undo)| {

@@ -128,7 +128,10 @@ fn keeper<'a, 'h>(statement: Node<'a>, found: &[Match<'a, 'h>]) -> Option<Match<
 
 /// The stores that can have run, at any point of the holder's path.
 pub(crate) fn candidates<'a, 'h>(seen: &Seen<'a>, holder: &'h Holder<'a>) -> Vec<Match<'a, 'h>> {
-    let own = seen.project.stores().filter(|store| !store.value.is_blank() && !is_own_method(store.site));
+    let own = seen
+        .project
+        .stores()
+        .filter(|store| !store.value.is_blank() && !is_own_method(store.site) && !is_own_operator(store));
     let own = own.chain(seen.project.nodes().filter_map(as_callback)).map(|store| (store, false));
     let handed = seen.project.nodes().filter_map(as_handover).map(|store| (store, true));
     let placed = own.chain(handed).filter_map(|(store, indirect)| {
@@ -248,4 +251,10 @@ fn as_filling(site: Node<'_>) -> Option<Store<'_>> {
     let value = (site.is(Kind::Comprehension) || site.is(Kind::Generator) && is_consumed())
         .then(|| site.child(Role::Value))??;
     Some(Store { site, how: How::Add, place: site, step: Some(Step::Item), value })
+}
+
+/// `metric += values`, where the class's own `__iadd__` does the storing.
+fn is_own_operator(store: &Store<'_>) -> bool {
+    store.site.is(Kind::AugAssign)
+        && store.place.classes().iter().any(|class| class.method("__iadd__").is_some())
 }

@@ -122,6 +122,7 @@ impl Program {
                 return None;
             }
             Fault::FinishedLoss => (lone::finished_loss(&seen, &holder)?, None),
+            Fault::FinishedInHandler => (crate::library::finished_handler(&seen, &holder)?, None),
             Fault::UsedEarly => (crate::early::culprit(&seen, &holder)?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
             fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),

@@ -22,6 +22,8 @@ pub enum Fault {
     SoleLeftover,
     /// The loss of a training loop that has ended, which is the step loop of the question.
     FinishedLoss,
+    /// The model of a training loop that has ended, which only a signal's or an exit's handler leads to.
+    FinishedInHandler,
     /// Stale, after the first steps have read it.
     UsedEarly,
     /// One view from before the step loop, of a base that nothing else keeps.

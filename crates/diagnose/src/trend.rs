@@ -10,6 +10,8 @@ const FEWEST_RISES: usize = 3;
 const TOOTH_SHARE: f64 = 0.125;
 /// Growth has all but stopped when the last third of the steps brings less than this part of it.
 const LAST_THIRD_SHARE: f64 = 0.08;
+/// Resident memory that goes on growing passes the first third's highest level by this part of its growth.
+const RECORDS_SHARE: f64 = 0.2;
 /// The last of the growth, up to this part of it, does not show that it goes on.
 const CREEP_SHARE: f64 = 0.03;
 /// Growth has stopped after a quiet stretch of twice its longest pause, if that is also one part in
@@ -93,8 +95,9 @@ pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Tr
         Some(Point { value: *high, ..*point })
     };
     let highs: Vec<Point> = later.iter().scan(first.value, highest).collect();
-    let sets_records =
-        steady(*first, &highs, end, Precision::Noisy).is_some_and(|highs| highs.shape == Shape::Growing);
+    let early = highs.iter().take_while(|point| point.step <= end / 3).last().unwrap_or(first);
+    let sets_records = share(highs.last()?.value.saturating_sub(early.value), trend.bytes) >= RECORDS_SHARE
+        && steady(*first, &highs, end, Precision::Noisy).is_some_and(|highs| highs.shape == Shape::Growing);
     Some(if trend.shape == Shape::Growing && !sets_records {
         Trend { shape: Shape::Levelled, ..trend }
     } else {
@@ -369,6 +372,23 @@ mod tests {
             assert!(trend.shape == Shape::Levelled && (75..90).contains(&trend.until), "{end}: {trend:?}");
             assert_eq!(shape(end, |step| 1000 * kept(step) + 200 * step), Some(Shape::Growing), "some stay");
         }
+    }
+
+    #[test]
+    fn a_heap_that_wobbles_below_an_early_height_has_levelled() {
+        let with = |creep: Step| {
+            let level = |step: Step| match step {
+                ..48 => step,
+                432 => 55,
+                479 => 48,
+                _ => 28 + step / 48 % 3 * 2 + step / 60 + 8 * u64::from(step % 48 > 40),
+            };
+            of_samples((0..480).map(|step| (step, (400 + level(step) + creep * step / 4) << 20)))
+                .unwrap()
+                .shape
+        };
+        assert_ne!(with(0), Shape::Growing);
+        assert_eq!(with(1), Shape::Growing);
     }
 
     #[test]

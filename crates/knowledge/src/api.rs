@@ -188,6 +188,12 @@ pub const HOOK_REGISTRARS: Names = &[
     "register_module_forward_pre_hook",
     "register_post_accumulate_grad_hook",
     "register_hook",
+    "register_module_backward_hook",
+    "register_module_full_backward_hook",
+    "register_step_pre_hook",
+    "register_step_post_hook",
+    "register_optimizer_step_pre_hook",
+    "register_optimizer_step_post_hook",
 ];
 /// The methods by which a dataset makes samples.
 pub const SAMPLE_METHODS: Names = &["__getitem__", "__getitems__", "__iter__"];

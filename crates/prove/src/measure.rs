@@ -70,6 +70,10 @@ impl Measure {
                 Measure::SettledTensors(device, ended.saturating_add(WARM_UP))
             }
             Some(device) => Measure::Tensors(device),
+            // A worker's batch is not resident here until it is read.
+            None if matches!(&finding.problem, Problem::Leak(leak) if leak.shared_memory.is_some()) => {
+                Measure::Tensors(Device::Cpu)
+            }
             None => Measure::Host,
         }
     }

@@ -56,6 +56,7 @@ pub fn label(advice: &Advice) -> &'static str {
         KeepDigests { .. } => "added here, and never removed",
         Unregister { .. } => "registered here each time, with all that it refers to",
         RestoreSignalHandler { .. } => "each handler installed here keeps the one before it",
+        EndHandlerWithStage { .. } => "registered here, and now the only way to that model",
         UnregisterExitHandler { .. } => "registered here, and kept until the program exits",
         CloseFigure => "pyplot keeps this figure until it is closed",
         DetachStored { .. } | DetachCollected => "stored here, with its autograd history",
@@ -219,6 +220,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         KeepDigests { container } => format!("{} is only asked what it has: keep a digest of each entry", code(container)),
         Unregister { undo } => format!("undo this with {} once the work is done, or register something that does not refer to the object", code(undo)),
         RestoreSignalHandler { undo } => format!("put the earlier handler back with {} once the work is done", code(undo)),
+        EndHandlerWithStage { is_signal: true } => "put the earlier handler back with `signal.signal` when the stage ends".into(),
+        EndHandlerWithStage { is_signal: false } => "when the stage ends, call the handler and take it off with `atexit.unregister`".into(),
         UnregisterExitHandler { handler } =>
             format!("call {} once the object is done with", code(&format!("atexit.unregister({handler})"))),
         CloseFigure => "call `plt.close(figure)` once it is saved; only the garbage collector then frees it".into(),

@@ -81,6 +81,11 @@ impl<'a> Node<'a> {
         self.project.named(Kind::Def, name).filter(replaces).collect()
     }
 
+    /// The `x` of `copy.deepcopy(x)`.
+    pub fn copied_from(self) -> Option<Node<'a>> {
+        self.positional(0).filter(|_| self.is_call(&["deepcopy", "copy"]) && self.comes_from(&["copy"]))
+    }
+
     /// The program's own classes of which this expression may be an instance.
     pub fn classes(self) -> Vec<Node<'a>> {
         self.cached("instance of", || {
@@ -108,6 +113,7 @@ impl<'a> Node<'a> {
                 .copied()
                 .filter_map(class_of)
                 .chain(items)
+                .chain(identities.iter().filter_map(|it| it.copied_from()).flat_map(Node::classes))
                 .filter(|node| node.is(Kind::Class))
                 .collect();
             classes.dedup();

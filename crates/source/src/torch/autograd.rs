@@ -109,8 +109,15 @@ impl<'a> Node<'a> {
 
     /// Whether the program freezes the weights of this model, or of some model that may be this one.
     pub fn may_be_frozen(self) -> bool {
-        let models: Vec<_> =
-            self.identities().into_iter().map(Node::name).filter(|name| !name.is_empty()).collect();
+        let originals =
+            self.identities().into_iter().filter_map(Node::copied_from).flat_map(Node::identities);
+        let models: Vec<_> = self
+            .identities()
+            .into_iter()
+            .chain(originals)
+            .map(Node::name)
+            .filter(|name| !name.is_empty())
+            .collect();
         let calls = self.project.calls(&["requires_grad_", "freeze"]).into_iter();
         let calls =
             calls.filter(|call| call.name() == "freeze" || call.arguments().any(|n| n.text() == "False"));

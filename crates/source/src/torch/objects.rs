@@ -75,6 +75,7 @@ impl<'a> Node<'a> {
                 let layer = node.comes_from(&["torch.nn"]) && node.name().starts_with(char::is_uppercase);
                 layer && !node.name().ends_with("Loss") && node.arguments().next().is_some()
                     || node.comes_from(&["torchvision.models"])
+                    || node.copied_from().is_some_and(Node::is_model)
                     || node.loads_for_evaluation()
                     || node.is_call(&["create_model"]) && node.comes_from(&["timm"])
                     || node.is_call(&["from_pretrained"])

@@ -31,6 +31,7 @@ pub(super) fn fold(tree: &mut Tree) {
                         accumulates_gradients(inner, outer)
                             || is_inner_training(inner, outer)
                             || is_over_two_players(inner, outer)
+                            || is_one_update_of_a_task(inner, outer)
                     }
                 }
         };
@@ -117,6 +118,14 @@ fn is_inner_training(inner: &Node, outer: &Node) -> bool {
             true => trains || shares_batch,
             false => shares_batch && inner.forward == 0 && outer.forward > 0,
         }
+}
+
+/// A single update in each turn of a loop that then runs the model itself, as meta-learning adapts to a task.
+fn is_one_update_of_a_task(inner: &Node, outer: &Node) -> bool {
+    inner.has_at_most(1)
+        && !inner.has_loader
+        && go_together(inner.passes(), outer.facts.counts.forward)
+        && !outer.facts.is(NamesEpochs)
 }
 
 /// A turn for the discriminator and one for the generator, many times over.

@@ -111,3 +111,10 @@ fn tokens_are_steps_only_while_there_are_few_replies() {
     assert_eq!(steps(&replies(40)), [(0, Evaluation, 40)]);
     assert_eq!(steps(&replies(2)), [(1, Evaluation, 100)]);
 }
+
+#[test]
+fn a_single_update_before_a_tasks_own_pass_is_not_another_step() {
+    let (task, update) = (|| running(each(None, 1, 100)), || training(each(Some(0), 100, 100)));
+    assert_eq!(steps(&[task(), update()]), [(0, Training, 100)]);
+    assert!(steps(&[with(&[User, NamesEpochs], task()), update()]).contains(&(1, Training, 100)));
+}

@@ -77,10 +77,21 @@ impl<'a> Candidate<'a> {
         }))
     }
 
+    /// One history that is built again from another caller has other stacks, so only the tallest tooth's count.
+    fn of_shape(&self, shape: Shape) -> impl Iterator<Item = &SiteGrowth<'a>> {
+        let alike = self.sites.iter().filter(move |part| part.trend.shape == shape);
+        let is_history = shape == Shape::Sawtooth && self.holder.fault() == Fault::Graph;
+        let crest =
+            alike.clone().max_by_key(|part| part.trend.bytes).filter(|_| is_history).map(|it| it.trend.until);
+        alike.filter(move |part| {
+            crest.is_none_or(|step| part.trend.until == step || part.site.live.at(step) > 0)
+        })
+    }
+
     /// The teeth of different loops do not climb at the same time.
     fn fastest_climb(&self) -> f64 {
         let mut by_loop: BTreeMap<u32, f64> = BTreeMap::new();
-        for part in self.sites.iter().filter(|part| part.trend.shape == Shape::Sawtooth) {
+        for part in self.of_shape(Shape::Sawtooth) {
             *by_loop.entry(part.site.phase).or_default() += part.trend.per_step;
         }
         by_loop.into_values().fold(0.0, f64::max)
@@ -88,8 +99,7 @@ impl<'a> Candidate<'a> {
 
     /// The sum of the trends that have the prevailing shape.
     pub fn trend(&self) -> Trend {
-        let of_shape =
-            |shape| self.sites.iter().map(|part| part.trend).filter(move |trend| trend.shape == shape);
+        let of_shape = |shape| self.of_shape(shape).map(|part| part.trend);
         let size = |shape| total(of_shape(shape).map(|trend| trend.bytes));
         let prevailing =
             [Shape::Levelled, Shape::Sawtooth, Shape::Growing].into_iter().max_by_key(|&shape| size(shape));

@@ -150,6 +150,8 @@ impl Growth<'_> {
                 && !self.cx.program.trims(&main.path)
         };
         let least = match self.cause {
+            // The largest part may be of another call's history, which no census saw.
+            Cause::Graph if self.major_sites().any(|it| it.steps_held >= COLLECTING_STEPS) => return true,
             Cause::Graph => COLLECTING_STEPS,
             Cause::Retained
                 if self.limit.is_none()

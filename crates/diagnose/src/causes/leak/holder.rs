@@ -150,6 +150,7 @@ fn held(
         | Fault::Intermediate
         | Fault::Leftover
         | Fault::SoleLeftover
+        | Fault::FinishedInHandler
         | Fault::UsedEarly => Kind::Retained,
     };
     let Some(main) = main else { return cx.finding(Leak { kind, ..Leak::default() }, memory) };

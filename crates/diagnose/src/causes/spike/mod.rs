@@ -40,6 +40,8 @@ const JOINING: Bytes = 4;
 const BATCH_SHARE: f64 = 2.0 / 3.0;
 /// Its first step is lower, with no batch left from the one before, but has this part of the next one's peak.
 const ALIKE_SHARE: f64 = 0.6;
+/// A step is rare at one in this many.
+const RARE_EVERY: Step = 8;
 /// Building a model explains a step's rise if the model is this part of it.
 const BUILDING_SHARE: f64 = 0.5;
 /// A stack with this part of a rise made it, whatever was allocated last.
@@ -129,7 +131,31 @@ fn rises(cx: &Context, memory: &Memory, stands_out: impl Fn(f64, f64) -> bool) -
             && !joins_collection
             && !builds_a_model(cx, memory, tall)
     };
-    memory.tall_steps.iter().map(|tall| over_main_loop(cx, memory, tall)).filter(is_spike).collect()
+    let tall_steps = memory.tall_steps.iter().map(|tall| over_main_loop(cx, memory, tall));
+    let mut found: Vec<_> = tall_steps.chain(kept_for_a_step(cx, memory)).filter(is_spike).collect();
+    found.sort_by_key(|tall| tall.step);
+    found.dedup_by_key(|tall| tall.step);
+    found
+}
+
+/// A model may keep its last result, with its history, until its next call. The rise of a rare step then comes down in
+/// the next, and neither seems tall.
+fn kept_for_a_step(cx: &Context, memory: &Memory) -> Vec<TallStep> {
+    let hump = |spans: &[Span]| {
+        let [before, own, next] = spans else { return None };
+        let is_high = own.floor >= before.floor.max(next.floor).saturating_add(SPIKE);
+        (is_high && next.step.saturating_sub(before.step) == 2).then_some(TallStep {
+            step: own.step,
+            epoch: own.epoch,
+            phase: own.phase,
+            before: before.floor,
+            peak: own.peak,
+            workspaces: 0,
+            after: next.floor,
+        })
+    };
+    let humps: Vec<_> = memory.timeline.windows(3).filter_map(hump).collect();
+    if humps.len() as Step <= cx.process.steps / RARE_EVERY { humps } else { Vec::new() }
 }
 
 /// A second loop whose steps are all tall keeps its batch from one to the next. That is a part of its height, and no

@@ -109,7 +109,9 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         // A library between the two may take gradients itself, as for a saliency map.
         let inwards = cx.frames(stack).into_iter().rev().skip_while(|frame| frame != own[rare - 1]);
         let mut to_model = inwards.take_while(|frame| Activity::of(frame) != Some(Activity::Forward));
-        let is_direct = to_model.all(|frame| frame.user || ownership::is_torch(&frame.file));
+        let is_direct = to_model.all(|frame| {
+            frame.user || ownership::is_torch(&frame.file) || ownership::package(&frame.file).is_none()
+        });
         ((is_history || is_spread) && is_direct)
             .then(|| symptom_on(cx, Symptom::History { rare }, stack, &own))?
     };

@@ -1,7 +1,7 @@
 //! What an earlier training loop leaves behind during the last.
 
 use whyoom_blame::Fault;
-use whyoom_evidence::{Bytes, Held, Holding, Memory, Phase, PhaseKind, Site};
+use whyoom_evidence::{Bytes, Held, Holding, Memory, Phase, PhaseKind, Root, Site};
 use whyoom_knowledge::Activity;
 
 use super::{KEPT_SHARE, Stale, deletable, is_large};
@@ -51,12 +51,12 @@ pub(super) fn finished_stage(cx: &Context, memory: &Memory) -> Option<Finding> {
     let bytes = Some(total(found.iter().filter_map(|finding| finding.bytes)));
     let in_variables = found.into_iter().next().map(|finding| Finding { bytes, ..finding });
     let is_large = |finding: &Finding| is_large(finding, memory);
-    in_variables.filter(is_large).or_else(|| behind_history(cx, memory, stale, left_over).filter(is_large))
+    in_variables.filter(is_large).or_else(|| out_of_reach(cx, memory, stale, left_over).filter(is_large))
 }
 
-/// A loss that is kept as a tensor leads to all of its model's weights, and they to their gradients. A census gives a
-/// history only what no variable leads to.
-fn behind_history(
+/// A loss that is kept as a tensor leads to all of its model's weights, and they to their gradients. So may the handler of a
+/// signal or of the exit. A census gives these only what no variable leads to.
+fn out_of_reach(
     cx: &Context,
     memory: &Memory,
     stale: Stale,
@@ -67,17 +67,25 @@ fn behind_history(
     let (earlier, index) = last_two_stages(cx)?;
     let census =
         cx.settled_census().filter(|it| cx.phase(index).is_some_and(|last| it.step >= last.first_step))?;
-    let holding = census.holdings.iter().filter(|it| holders::is_history(it)).max_by_key(|it| weight(it))?;
-    let weights = holding.blocks.iter().filter(|it| it.parameters > 0).max_by_key(|it| it.parameters)?;
+    let is_handlers = |it: &Holding| matches!(it.path.root, Root::Registered(_));
+    let hidden = || census.holdings.iter().filter(|it| holders::is_history(it) || is_handlers(it));
+    let holding = hidden().max_by_key(|it| weight(it))?;
+    let is_beside =
+        |it: &&Holding| std::ptr::eq(*it, holding) || is_handlers(it) && it.path.root == holding.path.root;
+    let parts = || hidden().filter(is_beside).filter(|it| weight(it) > 0);
+    let weights =
+        parts().flat_map(|it| &it.blocks).filter(|it| it.parameters > 0).max_by_key(|it| it.parameters)?;
+    let mut path = holding.path.clone();
+    parts().for_each(|part| holders::shorten_to(&mut path, &part.path));
     let answer = cx.program.culprit(&holders::question(
         holding,
-        Fault::FinishedLoss,
+        if holders::is_history(holding) { Fault::FinishedLoss } else { Fault::FinishedInHandler },
         &[],
         &cx.frames(earlier.stack),
     ))?;
     let mut finding = Finding {
-        bytes: Some(weight(holding)),
-        holder: Some(holders::told(&holding.path, &[])),
+        bytes: Some(total(parts().map(weight))),
+        holder: Some(holders::told(&path, &[])),
         allocated_at: cx.line_of(weights.stack),
         certain: true,
         ..cx.finding(stale, memory.device)
