@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ class Repository:
     paths: list[str] = field(default_factory=list)
     folder: str = "."
     data: str | None = None
+    launcher: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
     older_packages: bool = False
     unseeded: bool = False
@@ -76,8 +78,11 @@ class Repository:
         command = ["git", "-C", self.clone(checkouts), "archive", self.commit, *self.paths]
         root.mkdir(parents=True, exist_ok=True)
         subprocess.run(["tar", "-x", "-C", root], input=subprocess.check_output(command), check=True)
+        if self.launcher:
+            shutil.copy(HERE / "launchers" / self.launcher, root / self.folder)
         if self.data:
-            done = self.call([sys.executable, HERE / "data.py", self.data], checkouts, root)
+            module, _, function = self.data.rpartition(".")
+            done = self.call([sys.executable, HERE / f"{module or 'data'}.py", function], checkouts, root)
             if done.returncode:
                 raise RuntimeError(f"its data could not be made:\n{done.stderr}")
 

@@ -194,6 +194,6 @@ fn is_private(place: Node<'_>) -> bool {
 }
 
 pub(crate) fn without_gradients(statement: Node<'_>) -> Option<Vec<Edit>> {
-    let (torch, edits) = statement.importing("torch")?;
+    let (torch, edits) = statement.importing("torch").filter(|_| !statement.suspends())?;
     Some([edits, statement.nested_in(&format!("with {torch}.no_grad():"))?].concat())
 }

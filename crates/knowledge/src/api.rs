@@ -104,6 +104,8 @@ pub const COPIES: Names =
 pub const WEIGHTLESS_LAYERS: Names = &["Pool", "Dropout", "Upsample", "Flatten", "Pad", "Softmax"];
 /// Layers whose result is a tuple.
 pub const TUPLE_LAYERS: Names = &["RNN", "GRU", "LSTM", "LSTMCell", "MultiheadAttention"];
+/// What keeps a weight that it computes in one pass, for later code to read.
+pub const KEEPS_COMPUTED_WEIGHTS: Names = &["weight_norm", "spectral_norm", "prune", "parametrize"];
 /// Layers that switch to another kernel, with slightly other results, when gradients are off.
 pub const FAST_PATH_LAYERS: Names = &["MultiheadAttention", "Transformer", "TransformerEncoderLayer", "LSTM"];
 
@@ -294,4 +296,12 @@ pub fn is_collecting_metric(class: &str) -> bool {
 pub fn is_meter(name: &str) -> bool {
     let name = name.to_lowercase();
     name.contains("meter") && !name.contains("parameter")
+}
+
+/// Whether this is one of torch's functions of tensors, and not a class or a utility.
+pub fn gives_tensors(dotted: &str) -> bool {
+    dotted.rsplit_once('.').is_some_and(|(module, name)| {
+        ["torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special"].contains(&module)
+            && (name.starts_with(char::is_lowercase) || name.ends_with("Tensor"))
+    })
 }

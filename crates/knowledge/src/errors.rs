@@ -131,7 +131,7 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
     ),
     (
         PageFile,
-        &["winerror1455", r"\(oserror1455\)", "errorcode:<1455>", "pagingfileistoosmall", r"\(0xc000012d\)"],
+        &["winerror1455", r"\(oserror1455\)", "errorcode:?<?1455", "pagingfileistoosmall", r"\(0xc000012d\)"],
     ),
     (
         TensorMapping,
@@ -278,7 +278,12 @@ pub const MESSAGES: &[(FailureKind, &[&str])] = &[
         &["nodewaslowonresource:ephemeral-storage", "ephemerallocalstorageusageexceeds"],
     ),
     (Unrelated(Other::FailedProbe), &["failedlivenessprobe,willberestarted"]),
-    (Unrelated(Other::MissingLibrary), &["couldnotloadlibrary(?:lib)?cudnn"]),
+    (
+        Unrelated(Other::MissingLibrary),
+        &[
+            "couldnotloadlibrary(?:lib)?cudnn.{0,200}?(?:undefinedsymbol|cannotopensharedobject|errorcode12[67])",
+        ],
+    ),
     (Unrelated(Other::OnChipMemory), &["outofresource:sharedmemory"]),
     (
         Unrelated(Other::NativeCrash),
@@ -404,6 +409,9 @@ pub const APPLICATIONS: &[(Application, &[&str])] = &[
         ],
     ),
 ];
+
+/// What DeepSpeed's launcher prints for the other ranks, however the first one ended.
+pub const ENDS_OTHER_RANKS: &str = "Killing subprocess";
 
 /// The name that PyTorch gives a DataLoader worker's process.
 pub const WORKER_NAME: &str = "pt_data_worker";

@@ -103,9 +103,13 @@ impl Node<'_> {
 
     /// One level of indentation, as this file writes it.
     fn indent_unit(self) -> String {
-        let outermost =
-            self.module().all(Role::Body).filter_map(|block| block.child(Role::Body)?.indentation());
-        outermost.into_iter().find(|unit| !unit.is_empty()).unwrap_or_else(|| "    ".into())
+        // A file may have tabs in one function and spaces in another.
+        let own = self.module().all(Role::Body).find(|block| block.contains(self));
+        let blocks = own.into_iter().chain(self.module().all(Role::Body));
+        blocks
+            .filter_map(|block| block.child(Role::Body)?.indentation())
+            .find(|unit| !unit.is_empty())
+            .unwrap_or_else(|| "    ".into())
     }
 
     /// `lines` at this statement's indentation, where a tab stands for one more level.
@@ -181,7 +185,7 @@ impl Node<'_> {
         let top = self.module();
         let imports = || top.all(Role::Body).flat_map(Node::children).filter(|node| node.is(Kind::Import));
         if let Some(import) = imports().find(|import| import.imported() == Some(module) && *import < self) {
-            return Some((import.name().into(), Vec::new()));
+            return (!self.may_lose(import)).then(|| (import.name().into(), Vec::new()));
         }
         if top.find(module).any(|node| node.is_written() && !node.is(Kind::Attribute)) {
             return None;
@@ -197,6 +201,24 @@ impl Node<'_> {
             .filter(|first| *first < self)
             .or_else(|| top.all(Role::Body).find(|statement| !is_preamble(statement)))?;
         Some((module.into(), vec![first.preceded_by(&format!("import {module}"))?]))
+    }
+
+    /// Whether that import's name may mean something else here, or nothing yet: a function's later `import torch.onnx`
+    /// makes `torch` a variable of that function.
+    fn may_lose(self, import: Node<'_>) -> bool {
+        let is_same = |other: &Node| other.is(Kind::Import) && other.imported() == import.imported();
+        let mut bindings =
+            self.module().find(import.name()).filter(|it| it.binds() && it.scope().contains(self));
+        let is_own = |it: &Node| it.binds() && !it.scope().is(Kind::Module) && it.scope().contains(self);
+        let first_own = self.module().find(import.name()).find(is_own);
+        bindings.any(|it| !is_same(&it)) || first_own.is_some_and(|it| !it.precedes(self))
+    }
+
+    /// Whether other code may run while this node is under way, with any switch that is put around it.
+    pub fn suspends(self) -> bool {
+        self.walk().any(|it| {
+            it.is(Kind::Yield) || ["await ", "async "].iter().any(|word| it.text().starts_with(word))
+        })
     }
 
     /// A variable name that this file does not use yet.

@@ -130,7 +130,8 @@ pub fn of_kill(lines: &[Line], message: &Message) -> HostFigures {
             figures.largest = largest(&lines[message.index..]);
         }
         Enforcer::Container => {
-            figures.limit = following(&lines[message.index..], CONTAINER_LIMIT).and_then(|it| bytes(&it))
+            figures.limit =
+                following(own_container(&lines[message.index..]), CONTAINER_LIMIT).and_then(|it| bytes(&it))
         }
         Enforcer::Slurm => {
             figures.limit =
@@ -158,6 +159,10 @@ fn read_cgroup(lines: &[Line], figures: &mut HostFigures) {
 
 fn table(lines: &[Line]) -> String {
     lines.iter().take(TABLE_LINES).map(|line| line.text).collect::<Vec<_>>().join("\n")
+}
+
+fn own_container<'a>(lines: &'a [Line<'a>]) -> &'a [Line<'a>] {
+    lines.split(|line| AFTER_LIMITS.iter().any(|it| line.text.starts_with(it))).next().unwrap_or(lines)
 }
 
 /// The figure of a wording that is in or soon after a message.

@@ -11,7 +11,9 @@ use std::io::Read;
 
 use whyoom_evidence::units::size;
 use whyoom_evidence::{Crash, Enforcer, Failure, FailureKind, System, Unrelated};
-use whyoom_knowledge::errors::{APPLICATIONS, LAUNCHERS, RERUNS_SCRIPT, SYSTEMS, WORLD_SIZES};
+use whyoom_knowledge::errors::{
+    APPLICATIONS, ENDS_OTHER_RANKS, LAUNCHERS, RERUNS_SCRIPT, SYSTEMS, WORLD_SIZES,
+};
 
 use crate::{Error, limits};
 use lines::Line;
@@ -49,7 +51,12 @@ pub fn read(name: &str, head: &[u8], rest: &mut dyn Read) -> Result<Crash, Error
     let at_end = progress::before(u64::MAX, ranks.values());
     let went_on = at_end.epoch > progress.epoch.or(Some(0))
         || at_end.highest_step > progress.highest_step + STEPS_SURVIVED;
-    if went_on && traceback::ends_with_other_error(lines) {
+    // Buffered output, and errors at shutdown, may follow the traceback of a fatal error too.
+    if went_on
+        && traceback.is_empty()
+        && !text.contains("Exception ignored")
+        && traceback::ends_with_other_error(lines)
+    {
         let failure = Failure {
             kind: FailureKind::Unrelated(Unrelated::LaterError),
             line: line.number,
@@ -105,8 +112,15 @@ type Found<'a> = (&'a [Line<'a>], messages::Message);
 fn decisive<'a>(found: &'a [Found<'a>]) -> Option<&'a Found<'a>> {
     let number = |(lines, message): &Found| lines[message.index].number;
     let last = found.iter().max_by_key(|it| (detail(it.1.kind), number(it)))?;
-    if !matches!(last.1.kind, FailureKind::OomKilled(_)) {
-        return Some(last);
+    let has_died =
+        |it: &&Found| it.1.kind == FailureKind::Vanished && !it.0[it.1.index].text.contains(ENDS_OTHER_RANKS);
+    let lacks_library = |it: &&Found| it.1.kind == FailureKind::Unrelated(Unrelated::MissingLibrary);
+    match last.1.kind {
+        FailureKind::OomKilled(_) => {}
+        // A rank's own error may be that its worker died.
+        FailureKind::Unrelated(Unrelated::OwnError) => return found.iter().find(has_died).or(Some(last)),
+        FailureKind::Indirect(_) => return found.iter().find(lacks_library).or(Some(last)),
+        _ => return Some(last),
     }
     // One kill may be reported several times over, and only some of the reporters give figures.
     use Enforcer::{Cgroup, Eviction, Machine, Ray};
@@ -122,7 +136,11 @@ fn detail(kind: FailureKind) -> u8 {
     match kind {
         FailureKind::Vanished => 0,
         FailureKind::Unrelated(
-            Unrelated::NativeCrash | Unrelated::CollectiveTimeout | Unrelated::OwnError | Unrelated::HangUp,
+            Unrelated::NativeCrash
+            | Unrelated::CollectiveTimeout
+            | Unrelated::OwnError
+            | Unrelated::HangUp
+            | Unrelated::MissingLibrary,
         ) => 1,
         FailureKind::Killed | FailureKind::BusError => 2,
         FailureKind::Unfamiliar | FailureKind::Indirect(_) | FailureKind::Descriptors => 3,

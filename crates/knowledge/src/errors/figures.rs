@@ -64,5 +64,6 @@ pub const CGROUP_PATH: &str = r"(?:oom_memcg=|as a result of limit of )(/[^,\s]*
 pub const LARGEST_PROCESS: &str = r"PID(?:\s|\\t)+MEM(?:\(GB\))?(?:\s|\\t)+COMMAND,?\s+([0-9]+)(?:\s|\\t)+([0-9.]+)(?:GiB)?(?:\s|\\t)+(\S+(?: [^\s-]\S*)?)";
 /// In `kubectl describe pod`.
 pub const CONTAINER_LIMIT: &str = r"Limits:\n(?:[a-z./-]+: +\S+\n)*?memory: +([0-9.]+[KMGT]i)";
+pub const AFTER_LIMITS: Wordings = &["Requests:", "Environment:", "Mounts:"];
 /// In KiB.
 pub const SLURM_LIMIT: &str = r"exceeded memory limit \([0-9]+ > ([0-9]+)\)";

@@ -194,7 +194,7 @@ fn a_stated_reason_outranks_the_kill_or_the_vague_error_that_follows() {
         (deepspeed, "an error of its own"),
         ("Exit Code: 137\nContainer server failed liveness probe, will be restarted", "liveness probe"),
         (
-            "Could not load library libcudnn_ops.so.9\nRuntimeError: GET was unable to find an engine",
+            "Could not load library libcudnn_ops.so.9: undefined symbol\nRuntimeError: GET was unable to find an engine",
             "LD_LIBRARY_PATH",
         ),
         ("api.SignalException: Process 8 got signal: 1", "SIGHUP"),
@@ -243,4 +243,20 @@ fn a_traceback_that_was_run_together_reads_as_the_clean_one() {
     for joint in ["\n", " "] {
         says(&lines.join(joint), &["onto the GPU that saved it", "resume.py:44"]);
     }
+}
+
+#[test]
+fn a_shortage_is_not_hidden_by_what_comes_before_or_after_it() {
+    says("Could not load library libcudnn_ops.so.9: undefined symbol\nKilled", &["was killed"]);
+    says("Could not load library cudnn_ops64_9.dll. Error code 1455", &["commit limit"]);
+    says(
+        "DataLoader worker (pid(s) 7) exited unexpectedly\n['a.py'] exits with return code = 1",
+        &["host memory"],
+    );
+    let shutdown = "Epoch 2 step 200 loss 0.4\nException ignored in: <function close>\nAttributeError: close";
+    says(&format!("{FULL}\n{shutdown}"), &["cuda:0 is full"]);
+    says(
+        "Reason: OOMKilled\nRequests:\n memory: 32Gi\nproxy:\nLimits:\n memory: 1Gi",
+        &["container", "!1 GiB"],
+    );
 }

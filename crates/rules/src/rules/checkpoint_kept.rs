@@ -108,7 +108,14 @@ fn sharers(variable: Node<'_>) -> Vec<Node<'_>> {
 /// The statement after which the variable is not needed, if only its own function reads it.
 fn last_use(variable: Node<'_>) -> Option<Node<'_>> {
     let uses: Vec<_> = sharers(variable).into_iter().flat_map(Node::mentions).collect();
-    if uses.iter().any(|node| node.scope() != variable.scope()) || variable.owner() != variable.scope() {
+    // A generator reads it only when it is run.
+    let is_put_off = |it: Node| {
+        it.is(Kind::Generator)
+            && it.passed_to().is_none_or(|call| call.is_call(&["map", "zip", "filter", "enumerate", "iter"]))
+    };
+    if uses.iter().any(|node| node.scope() != variable.scope() || node.ancestors().any(is_put_off))
+        || variable.owner() != variable.scope()
+    {
         return None;
     }
     // A later turn of a loop may need what an earlier one loaded, and `locals()` reads every variable.

@@ -12,7 +12,7 @@ pub(super) const PAGE: Page = Page {
           `empty_cache()` in the loop can free it.",
     spared: "A record that is copied first, one that comes from another dataset, a store that is guarded by a \
              test for its entry or by an option (a deliberate cache), and values that are not tensors, arrays or images.",
-    patch: "Copies the record. Safe when the dataset makes the records, nothing else reads the stored entry from them, and no entry \
+    patch: "Copies the record. Safe when the dataset makes the records, nothing else reads or writes them, no sampler may draw one twice, and no entry \
             is meant to last from one visit to the next.",
     bad: r#"
 import torch
@@ -149,7 +149,7 @@ pub fn finding<'a>(store: &Store<'a>, path: &Path<'a>, is_dict: bool) -> Finding
 
 /// The function that makes a shallow copy of a record, and the import that it needs.
 pub fn copier(near: Node<'_>, is_dict: bool) -> Option<(String, Vec<Edit>)> {
-    if is_dict {
+    if is_dict && !near.module().find("dict").any(Node::is_written) {
         return Some(("dict".into(), Vec::new()));
     }
     near.importing("copy").map(|(copy, edits)| (format!("{copy}.copy"), edits))
@@ -171,6 +171,7 @@ pub fn fix<'a>(store: &Store<'a>, path: &Path<'a>, is_dict: bool) -> Option<Fix>
         edits,
         safe: depth == 0
             && !is_reread
+            && !may_come_twice(taken)
             && !has_lasting_entries(store)
             && !is_used_outside(path.base.parent()?)
             && !is_guarded(store)
@@ -178,12 +179,19 @@ pub fn fix<'a>(store: &Store<'a>, path: &Path<'a>, is_dict: bool) -> Option<Fix>
     })
 }
 
-/// Whether other code may have the records: it gave the list to the dataset, or writes into the samples.
+/// A record that is twice in one batch has the later sample in both places, which a copy changes.
+fn may_come_twice(taken: Node<'_>) -> bool {
+    let is_given = |index: Node| index.is(Kind::Name) && index.reaching().iter().all(|it| it.is(Kind::Param));
+    !taken.child(Role::Index).is_some_and(is_given) || taken.project.mentions("ampler")
+}
+
+/// Whether other code may have the records: it gave the list to the dataset, or writes into what may be a sample.
 fn is_used_outside(records: Node<'_>) -> bool {
     let writes_into = |entry: Node| {
-        let dataset =
-            entry.value().filter(|it| entry.is_written() && it.is(Kind::Subscript)).and_then(Node::value);
-        dataset.is_some_and(|it| it.classes().iter().any(|class| class.is_dataset_class()))
+        let is_own =
+            |it: &Node| it.is(Kind::Dict) || it.is(Kind::Call) && it.is_blank() || it.is_preallocated();
+        let is_elsewhere = entry.is_written() && entry.class() != records.class();
+        is_elsewhere && entry.value().is_some_and(|whole| !whole.identities().iter().any(is_own))
     };
     records.identities().iter().any(|it| it.is(Kind::Param))
         || records.project.every(Kind::Subscript).any(writes_into)

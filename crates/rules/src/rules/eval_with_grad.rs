@@ -27,7 +27,7 @@ pub(super) const PAGE: Page = Page {
     patch: "Wraps the loop in `torch.no_grad()`, or only the pass where the loop also computes a loss to train on; a loop for both modes gets `set_grad_enabled`, never as a safe patch. \
             Safe when the loop calls a model that is built in the project, and nothing that cannot be followed; no \
             result leaves with its history; and the program has no hooks, no `autograd.grad`, no LSTM or attention \
-            layer of torch's (those switch kernels), and no module that keeps what it computes or asks about gradients.",
+            layer of torch's (those switch kernels), and no module, cache or pruning that keeps what it computes, and no module that asks about gradients.",
     bad: r#"
 import torch
 

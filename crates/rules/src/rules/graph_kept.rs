@@ -119,7 +119,7 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
         How::Add if !is_sum(store) && keeps_nothing_more(store) => Vec::new(),
         How::Add if !is_sum(store) => items(store.value),
         How::Merge if store.site.name() != "update" => items(store.value),
-        How::Merge if adds_to_counter(store) => vec![store.value],
+        How::Merge if adds_to_counter(store) && store.value.is(Kind::Name) => vec![store.value],
         How::Merge if is_library_meter(store.place) && store.site.positional(0) == Some(store.value) => {
             vec![store.value]
         }

@@ -47,7 +47,11 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             continue;
         };
         if store.outlives_turn_of(loop_node) && !store.place.is_bounded() && !store.place.feeds_backward() {
-            let mut kept = finding(store.site, view, view.is_array());
+            let mut kept = finding(
+                store.site,
+                view,
+                view.is_array() || way_to(view).iter().any(|it| it.is_call(&["numpy"])),
+            );
             kept.fix = kept.fix.map(|fix| Fix {
                 safe: (view.is_array() || is_from_model(view)) && !may_differ_from_copy(view),
                 ..fix
@@ -85,13 +89,19 @@ fn may_differ_from_copy(view: Node<'_>) -> bool {
 
 /// Whether this is a part of a model's result, with no call on the way that may have made an array of it.
 fn is_from_model(view: Node<'_>) -> bool {
-    let is_known = |node: &Node| node.is_forward_pass() || node.is_tensor() || node.is_pure();
-    let way = closure(view, |node| match node.kind() {
+    let is_known =
+        |node: &Node| node.is_forward_pass() || node.is_tensor() || node.is_pure() && node.name() != "numpy";
+    way_to(view).iter().filter(|node| node.is(Kind::Call)).all(is_known)
+}
+
+/// What decides whether this is a tensor or an array.
+fn way_to(view: Node<'_>) -> Vec<Node<'_>> {
+    closure(view, |node| match node.kind() {
+        Kind::Operation => node.children().collect(),
         Kind::Call => Vec::from_iter(node.receiver().filter(|_| node.is_pure())),
         Kind::Subscript | Kind::Attribute if !node.is_written() => Vec::from_iter(node.value()),
         _ => Origin::whole(*node).sources().into_iter().map(|origin| origin.node).collect(),
-    });
-    way.iter().filter(|node| node.is(Kind::Call)).all(is_known)
+    })
 }
 
 fn is_thin_view<'a>(value: Node<'a>, loop_node: Node<'a>) -> bool {

@@ -89,9 +89,12 @@ impl<'a> Origin<'a> {
             Kind::Param if node.text().starts_with('*') && parts.first() == Some(&Part::Item) => {
                 parts = &parts[1..];
                 let callers = node.parent().map(Node::callers).unwrap_or_default();
+                let mut parameters = node.parent().into_iter().flat_map(|def| def.all(Role::Parameter));
+                let takes_all =
+                    node.text().starts_with("**") && parameters.all(|it| it == node || it.is_self());
                 let is_spread = |it: &Node| it.is(Kind::Keyword) && it.name().is_empty();
                 let spread = callers.iter().flat_map(|call| call.all(Role::Argument)).filter(is_spread);
-                let spread = spread.filter(|_| node.text().starts_with("**")).filter_map(Node::value);
+                let spread = spread.filter(|_| takes_all).filter_map(Node::value);
                 let given = callers.iter().flat_map(|call| node.further_arguments_in(*call));
                 given.map(Origin::whole).chain(spread.map(|it| Origin::of(it, &[Part::Item]))).collect()
             }
@@ -146,7 +149,7 @@ impl<'a> Node<'a> {
         Some(Origin { node: assignment.value()?, parts }.narrowed())
     }
 
-    /// What the program's calls of a record class give to this field of it.
+    /// What a record class's one call gives to this field of it. Of several, any may give a number.
     pub fn given_to_field(self) -> Vec<Node<'a>> {
         let class = self.scope();
         let fields = class.all(Role::Body).filter_map(|it| it.child(Role::Target));
@@ -155,10 +158,10 @@ impl<'a> Node<'a> {
             call.keyword(self.name()).or_else(|| call.positional(position).filter(|_| class.mro().len() == 1))
         };
         let calls = self.project.calls_of(&[class.name()]).into_iter();
-        calls
-            .filter(|call| call.callee().and_then(Node::definition) == Some(class))
-            .filter_map(given)
-            .collect()
+        let calls: Vec<_> =
+            calls.filter(|call| call.callee().and_then(Node::definition) == Some(class)).collect();
+        let is_set_later = self.project.named(Kind::Attribute, self.name()).any(Node::is_written);
+        Vec::from_iter(calls.first().filter(|_| calls.len() == 1 && !is_set_later).and_then(|it| given(*it)))
     }
 
     /// False if this call is unpacked, and that result of its function is a tuple of another length.

@@ -16,7 +16,7 @@ const PLAIN_DECORATORS: &[&str] = &[
 ];
 
 impl<'a> Node<'a> {
-    pub(super) fn binds(self) -> bool {
+    pub(crate) fn binds(self) -> bool {
         self.is_written() && !matches!(self.kind(), Kind::Attribute | Kind::Subscript)
     }
 

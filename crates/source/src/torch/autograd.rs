@@ -6,7 +6,7 @@ use crate::model::{Origin, Part, closure};
 use crate::syntax::{Kind, Node, Role};
 
 /// Builtins that hand their argument's history on.
-const KEEPS_HISTORY: &[&str] = &["sum", "abs", "dict", "OrderedDict", "list", "tuple"];
+const KEEPS_HISTORY: &[&str] = &["sum", "abs", "dict", "list", "tuple"];
 
 impl<'a> Node<'a> {
     fn is_gradient_switch(self) -> bool {
@@ -107,71 +107,6 @@ impl<'a> Node<'a> {
         self.is(Kind::Call) && called.is_some_and(|model| model.dotted().is_none() && model.is_model())
     }
 
-    /// Whether the program freezes the weights of this model, or of some model that may be this one.
-    pub fn may_be_frozen(self) -> bool {
-        let originals =
-            self.identities().into_iter().filter_map(Node::copied_from).flat_map(Node::identities);
-        let models: Vec<_> = self
-            .identities()
-            .into_iter()
-            .chain(originals)
-            .map(Node::name)
-            .filter(|name| !name.is_empty())
-            .collect();
-        let calls = self.project.calls(&["requires_grad_", "freeze"]).into_iter();
-        let calls =
-            calls.filter(|call| call.name() == "freeze" || call.arguments().any(|n| n.text() == "False"));
-        let flags = self.project.named(Kind::Attribute, "requires_grad");
-        let helpers = self.project.named(Kind::Attribute, "requires_grad").flat_map(Node::freezing_calls);
-        let flags = flags.filter(|flag| {
-            let is_off = |value: Node| value.text() == "False";
-            // A constructor's option, which is off unless a caller says otherwise.
-            let is_off_by_default = |value: Node| {
-                value.is(Kind::Name)
-                    && value.reaching().iter().any(|it| it.is(Kind::Param) && it.value().is_some_and(is_off))
-            };
-            let is_ours = || flag.class().is_some_and(|class| self.classes().contains(&class));
-            flag.may_run()
-                && flag
-                    .given()
-                    .is_some_and(|from| is_off(from.node) || is_off_by_default(from.node) && is_ours())
-        });
-        let says_so = |it: Node| it.is(Kind::Keyword) && it.value().is_some_and(|it| it.text() == "False");
-        let is_built_frozen = |class: &Node| {
-            class
-                .find("requires_grad")
-                .any(|it| says_so(it) && it.parent().is_some_and(|call| !call.targets().is_empty()))
-        };
-        self.classes().iter().any(is_built_frozen)
-            || calls.chain(flags).chain(helpers).any(|freezing| {
-                let statement = freezing.loops().next().unwrap_or(freezing.statement());
-                let is_of_all = |call: &Node| call.receiver().is_some_and(Node::is_self);
-                freezing.function().is_some_and(|def| def.name().contains("freeze"))
-                    || statement.calls(&["parameters"]).iter().any(is_of_all)
-                        && freezing.scope().name() == "__init__"
-                        && self.classes().contains(&freezing.scope().scope())
-                    || statement.walk().any(|node| {
-                        node.is_written() && models.contains(&node.name()) && node.role() != Role::Target
-                    })
-                    || models
-                        .iter()
-                        .any(|&name| name != "self" && name != "to" && statement.find(name).next().is_some())
-            })
-    }
-
-    /// For the `requires_grad` that a helper sets from its parameter: the calls that give `False`, for a model that
-    /// no other call gives anything else.
-    fn freezing_calls(self) -> Vec<Node<'a>> {
-        let value = self.given().map(|from| from.node).filter(|it| it.is(Kind::Name));
-        let [flag] = value.map(Node::reaching).unwrap_or_default()[..] else { return Vec::new() };
-        let callers = if flag.is(Kind::Param) { self.scope().callers() } else { Vec::new() };
-        let (off, on): (Vec<_>, Vec<_>) = callers.into_iter().partition(|call| {
-            flag.argument_in(*call).or(flag.value()).is_some_and(|it| it.text() == "False")
-        });
-        let model = |call: &Node<'a>| call.positional(0).map(Node::text);
-        off.into_iter().filter(|call| on.iter().all(|other| model(other) != model(call))).collect()
-    }
-
     /// Whether this expression's result has none of its operands' history.
     pub fn ends_history(self) -> bool {
         match self.kind() {
@@ -218,7 +153,17 @@ impl<'a> Node<'a> {
     /// Whether this expression is, or holds, a tensor with a graph. It is true only on evidence: the
     /// value comes from a model with gradients on, or is backpropagated.
     pub fn carries_graph(self) -> bool {
-        self.holds_loss() || self.carries_graph_given(|_| false)
+        self.holds_loss() || self.carries_graph_given(|_| false) || self.is_record_with_graph()
+    }
+
+    /// This is asked only of the whole, since a part that is taken from it may be a number.
+    fn is_record_with_graph(self) -> bool {
+        let is_changed = |read: &Node| read.parent().is_some_and(Node::is_written);
+        let has_one = |made: &Node| {
+            (made.makes_record() || made.is_call(&["OrderedDict"]))
+                && made.arguments().any(|it| it.carries_graph_given(|_| false))
+        };
+        self.identities().iter().any(has_one) && !self.reads().iter().any(is_changed)
     }
 
     /// Like [`Node::carries_graph`], where the nodes that pass `assumed` are known to carry one.
@@ -287,7 +232,6 @@ impl<'a> Node<'a> {
                     Vec::new()
                 }
                 Kind::Call if node.applies_autograd_function() => node.arguments().collect(),
-                Kind::Call if origin.parts.is_empty() && node.makes_record() => node.arguments().collect(),
                 Kind::Call if !node.targets().is_empty() => return node.results_with_graph(origin),
                 Kind::Call
                     if node.comes_from(api::DIFFERENTIABLE_PACKAGES)
@@ -344,6 +288,10 @@ impl<'a> Node<'a> {
         let is_set = |entry: &Node<'a>| entry.is_written() && entry.precedes(self) && key.is(Kind::Text);
         if let Some(entry) = self.mentions().into_iter().rfind(is_set) {
             return vec![Origin::whole(entry)];
+        }
+        let by_keyword = whole.identities().into_iter().find(|it| it.is_call(&["dict"]));
+        if let Some(value) = by_keyword.filter(|_| key.is(Kind::Text)).and_then(|it| it.keyword(key.name())) {
+            return vec![Origin::whole(value)];
         }
         let displays: Vec<_> = whole.identities().into_iter().filter(|node| node.is(Kind::Dict)).collect();
         if displays.is_empty() {

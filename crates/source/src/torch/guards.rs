@@ -29,7 +29,14 @@ impl<'a> Node<'a> {
     pub(super) fn is_cut_in_place(self) -> bool {
         let cut = |read: Node<'a>| {
             if let Some(call) = read.method_call() {
-                return call.under(Kind::Effect, Role::Value).filter(|_| call.name() == "detach_");
+                let replaces = |new: Node| {
+                    new.is(Kind::Comprehension)
+                        && new.find(read.name()).next().is_some()
+                        && new.value().is_some_and(|pair| pair.walk().any(Node::ends_history))
+                };
+                let cuts =
+                    call.name() == "detach_" || call.name() == "update" && call.arguments().any(replaces);
+                return call.under(Kind::Effect, Role::Value).filter(|_| cuts);
             }
             let entry = read.under(Kind::Subscript, Role::Value).filter(|it| it.is_written())?;
             let each =

@@ -36,6 +36,8 @@ impl<'a> Node<'a> {
     pub(super) fn is_loss_term(self) -> bool {
         let mut terms = self.project.loss_terms();
         match self.kind() {
+            // Another record of that class may have a number there.
+            _ if self.scope().is(Kind::Class) => false,
             _ if self.is_written() => terms.any(|term| term == self),
             Kind::Attribute | Kind::Subscript => terms.any(|term| term.is_same_entry(self)),
             _ => false,

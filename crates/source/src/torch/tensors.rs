@@ -58,12 +58,24 @@ impl Node<'_> {
             || self.is_call(api::GIVES_SCALAR)
             || self.is_call(api::GIVES_INDICES) && self.arguments().count() > 1
             || self.is_call(&["load"]);
-        let is_layer = |made: &Node| {
-            made.is(Kind::Call) && made.comes_from(&["torch.nn"]) && !made.is_call(api::TUPLE_LAYERS)
-        };
         let is_method = self.is_call(api::GIVES_TENSOR)
             && self.receiver().is_some_and(|it| it.is_tensor() || it.is_forward_pass());
-        let calls_layer = || self.callee().is_some_and(|callee| callee.identities().iter().any(is_layer));
-        !gives_other && (self.comes_from(&["torch"]) || is_method || calls_layer())
+        let calls_layer = || {
+            self.callee().is_some_and(|callee| callee.identities().into_iter().any(Node::makes_plain_layer))
+        };
+        let is_function = self.dotted().is_some_and(|it| api::gives_tensors(&it));
+        !gives_other && (is_function || is_method || calls_layer())
+    }
+
+    /// Whether this call makes one of torch's layers that gives one tensor.
+    fn makes_plain_layer(self) -> bool {
+        let is_other =
+            |it: Node| it.is_call(api::TUPLE_LAYERS) || it.is(Kind::Call) && !it.targets().is_empty();
+        self.is(Kind::Call)
+            && self.comes_from(&["torch.nn"])
+            && !self.is_call(api::WRAPPERS)
+            && !self.is_call(api::TUPLE_LAYERS)
+            && !(self.is_call(&["Sequential"])
+                && self.arguments().last().into_iter().flat_map(Node::walk).any(is_other))
     }
 }

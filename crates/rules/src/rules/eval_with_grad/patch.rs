@@ -8,11 +8,10 @@ use crate::Fix;
 
 pub(super) fn fix<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) -> Option<Fix> {
     let block = [block, pass.statement()].into_iter().find(|code| !is_trained_on(*code))?;
-    // A generator that is suspended inside the block would leave gradients off for its caller.
-    if block.walk().any(|node| node.is(Kind::Yield)) {
+    if block.suspends() {
         return None;
     }
-    let (torch, mut edits) = pass.importing("torch")?;
+    let (torch, mut edits) = block.importing("torch")?;
     edits.extend(block.nested_in(&format!("with {torch}.no_grad():"))?);
     let safe = is_built_here(model)
         && is_plain(pass.project)
@@ -66,14 +65,21 @@ fn is_built_here(model: Node<'_>) -> bool {
 fn is_plain(project: &Project) -> bool {
     project.modules().all(|module| {
         module.cached_flag("is plain without gradients", || {
-            let names =
-                [api::FAST_PATH_LAYERS, api::HOOK_REGISTRARS, &["retain_grad", "is_grad_enabled"]].concat();
+            let names = [
+                api::FAST_PATH_LAYERS,
+                api::HOOK_REGISTRARS,
+                api::KEEPS_COMPUTED_WEIGHTS,
+                &["retain_grad", "is_grad_enabled"],
+            ]
+            .concat();
             let is_named = |name: &&str| module.text().contains(name);
             let mut classes = module.walk().filter(|it| it.is(Kind::Class) && it.is_module_class());
             !names.iter().any(is_named)
                 && module.calls(&["grad"]).is_empty()
                 && module.calls(api::BACKWARD).into_iter().all(is_called_openly)
                 && !classes.any(minds_gradients)
+                // Reading a property shows no call.
+                && !module.walk().any(|it| it.is_decorated(&["property", "cached_property"]) && memoises(it))
         })
     })
 }
@@ -102,7 +108,10 @@ fn minds_gradients(class: Node<'_>) -> bool {
 fn memoises(def: Node<'_>) -> bool {
     let is_made_once = |store: &Store| {
         let mut tests = store.site.conditions().chain(store.site.exits_before());
-        outlives_call(store) && (store.site.is_call(&["setdefault"]) || tests.next().is_some())
+        outlives_call(store)
+            && (store.site.is_call(&["setdefault"])
+                || tests.next().is_some()
+                || store.site.ancestors().any(|it| it.is(Kind::Handler)))
     };
     def.walk().any(|it| is_cache(it) || it.stores().iter().any(is_made_once))
 }

@@ -115,6 +115,5 @@ fn fix<'a>(steps: Node<'a>, mode: Node<'a>) -> Option<Fix> {
     let condition = if mode.is(Kind::Test) { mode.text().into() } else { format!("bool({})", mode.text()) };
     let (torch, mut edits) = steps.importing("torch")?;
     edits.extend(steps.nested_in(&format!("with {torch}.set_grad_enabled({condition}):"))?);
-    // A generator that is suspended inside the block would leave gradients off for its caller.
-    steps.walk().all(|it| !it.is(Kind::Yield)).then(|| Fix::unsure(edits))
+    (!steps.suspends()).then(|| Fix::unsure(edits))
 }

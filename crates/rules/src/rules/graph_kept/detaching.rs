@@ -36,7 +36,12 @@ pub(super) fn cut_whole(value: Node<'_>) -> Option<Vec<Edit>> {
     let is_record = |it: &Node| {
         it.classes().iter().any(|class| class.method("__add__").is_some() || class.is_record_class())
     };
-    (!value.holds_loss() && !is_container && !operands(value).iter().any(is_record))
+    let is_other_object = value.identities().iter().any(|it| {
+        it.is(Kind::Call)
+            && it.comes_from(&["torch.distributions", "torch.nn.utils.rnn"])
+            && !it.is_call(&["kl_divergence", "pad_sequence"])
+    });
+    (!value.holds_loss() && !is_container && !is_other_object && !operands(value).iter().any(is_record))
         .then(|| cut_entries(value))
 }
 

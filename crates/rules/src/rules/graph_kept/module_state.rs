@@ -36,7 +36,10 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
             };
             // Code that is not in sight may train on a plain attribute, or on a bank of activations.
             let is_statistic = buffers.contains(&state) && update_of(state).is_some();
-            let safe = is_statistic && !state.reads().iter().any(may_need_it) && value.is_tensor();
+            let safe = is_statistic
+                && !state.reads().iter().any(may_need_it)
+                && value.is_tensor()
+                && project.calls(&["buffers", "named_buffers"]).is_empty();
             let edits = cut_factors(site).unwrap_or_else(|| vec![detached(value)]);
             found.push(finding(site, state, How::Set, Some(Fix { edits, safe })));
         }

@@ -1,0 +1,30 @@
+"""Runs alpha-zero-general's coach briefly. Its own script has fixed settings that take days."""
+
+import numpy as np
+from Coach import Coach
+from othello.OthelloGame import OthelloGame
+from othello.pytorch import NNet
+from utils import dotdict
+
+
+class Othello(OthelloGame):
+    def stringRepresentation(self, board: np.ndarray) -> bytes:
+        """The original calls `tostring`, which NumPy has removed."""
+        return board.tobytes()
+
+
+NNet.args.update(num_channels=64, epochs=1)
+settings = dotdict(
+    numIters=4,
+    numEps=2,
+    numMCTSSims=4,
+    cpuct=1,
+    tempThreshold=15,
+    arenaCompare=2,
+    updateThreshold=0.6,
+    maxlenOfQueue=512,
+    numItersForTrainExamplesHistory=2,
+    checkpoint="checkpoints",
+)
+game = Othello(6)
+Coach(game, NNet.NNetWrapper(game), settings).learn()
