@@ -1,4 +1,4 @@
-"""Runs pinn-torch's trainer briefly. Its own script has fixed settings and reads another repository's data."""
+"""Runs pinn-torch's trainer briefly. Its own script has fixed settings, and data from elsewhere."""
 
 from pathlib import Path
 
