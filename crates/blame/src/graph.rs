@@ -239,22 +239,23 @@ fn in_inference<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a
     let pass =
         seen.call_of_model(seen.allocating.first()?).filter(|_| is_written_into && !takes_gradients)?;
     let statement = Some(pass.statement()).filter(|it| it.child(Role::Body).is_none())?;
-    let can_nest = statement.walk().all(|it| !it.is(Kind::Yield));
-    Some(Culprit::new(
-        pass,
-        Advice::ComputeWithoutGradients,
-        symptoms::without_gradients(statement).filter(|_| can_nest),
-    ))
+    Some(Culprit::new(pass, Advice::ComputeWithoutGradients, symptoms::without_gradients(statement)))
 }
 
-/// The call that was seen to hand a graph to a meter which others use too, perhaps for plain numbers.
+/// The call that hands a graph to a meter which others use too, perhaps for plain numbers.
 fn at_caller<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a>> {
-    let store = Some(&found.store).filter(|store| seen.saw(store.site) && found.rest().is_empty())?;
+    let store = Some(&found.store).filter(|_| found.rest().is_empty())?;
     let helper = store.site.function().filter(|def| def.results(Kind::Return).is_empty())?;
     // In `total += value * count`, the first.
     let term = store.value.walk().find(|it| !it.is(Kind::Operation)).filter(|it| it.is(Kind::Name))?;
     let [parameter] = term.reaching()[..] else { return None };
-    let call = seen.caller_of(helper).filter(|_| parameter.parent() == Some(helper))?;
+    let with_graph =
+        |call: &Node<'a>| call.may_run() && parameter.argument_in(*call).is_some_and(Node::carries_graph);
+    let call = match seen.saw(store.site) {
+        true => seen.caller_of(helper),
+        false => Shortlist::of(helper.callers().into_iter().filter(with_graph)).sole(),
+    };
+    let call = call.filter(|_| parameter.parent() == Some(helper))?;
     if term != store.value && !parameter.argument_in(call)?.carries_graph() {
         return None;
     }

@@ -39,7 +39,9 @@ pub(super) fn is_unneeded<'a>(pass: Node<'a>, block: Node<'a>, model: Node<'a>) 
         let uses = pass.dependents(keeps_history);
         mentions_gradients(block)
             || block.trains()
-            || uses.iter().any(|node| node.is_backward() || node.is(Kind::Return) && !repeated)
+            || uses.iter().any(|node| {
+                node.is_backward() || node.is(Kind::Return) && node.scope() == pass.scope() && !repeated
+            })
     };
     let in_training = pass.function().is_some_and(|def| def.name() == "forward" || def.is_batch_hook());
     !in_training
