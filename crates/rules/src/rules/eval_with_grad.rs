@@ -16,7 +16,7 @@ use crate::Fix;
 
 pub(super) const PAGE: Page = Page {
     id: "eval-with-grad",
-    summary: "A model is evaluated with gradients still on, after `.eval()` or `from_pretrained`, in a function or over a loader named for it, or in a loop that also trains.",
+    summary: "A model is evaluated with gradients still on, after `.eval()`, `.train(False)` or `from_pretrained`, in a function or over a loader named for it, or in a loop that also trains.",
     why: "`.eval()` changes dropout and normalisation, not autograd. Every layer's activations are saved for a \
           backward pass that never comes, and the last batch's are still there while the next is computed. \
           `volatile=True` has had no effect since PyTorch 0.4.",
@@ -53,7 +53,7 @@ def accuracy(model, loader):
 
 pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
     let mut found: Vec<Finding> = Vec::new();
-    for switch in project.calls(&["eval"]) {
+    for switch in project.calls(&["eval", "train"]).into_iter().filter(|it| it.switches_to_evaluation()) {
         let Some(model) = switched_model(switch) else { continue };
         let mut passes: Vec<_> =
             direct_passes(switch, model).into_iter().map(|it| (it, block(it, switch))).collect();

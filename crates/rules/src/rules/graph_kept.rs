@@ -113,6 +113,13 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
     let computed = |it: Node| it.is(Kind::Operation) || it.is(Kind::Call) && it.comes_from(&["torch"]);
     let is_total = |it: Node| computed(it) && is_sum_in(store, it);
     let mut values = match store.how {
+        // Assigning to `.data` takes the values alone.
+        _ if store
+            .target()
+            .is_some_and(|it| it.is(Kind::Attribute) && it.name() == "data" && !it.is_own_attribute()) =>
+        {
+            Vec::new()
+        }
         How::Add | How::Merge if store.site.is(Kind::Call) && !store.site.targets().is_empty() => Vec::new(),
         _ if is_appended_by_class(store) => vec![store.value],
         How::Set | How::Add if adds_to_counter(store) => vec![store.value],

@@ -80,12 +80,22 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// `model.eval()` or `model.train(False)`
+    pub fn switches_to_evaluation(self) -> bool {
+        match self.arguments().collect::<Vec<_>>()[..] {
+            [] => self.is_call(&["eval"]),
+            [mode] => self.is_call(&["train"]) && mode.text() == "False",
+            _ => false,
+        }
+    }
+
     /// The calls `model.eval()` that are still in force at this node, as far as its function shows.
     pub fn evaluation_switches(self) -> Vec<Node<'a>> {
         let scope = self.scope();
         let mut switches = scope.calls(&["eval", "train"]);
         switches.retain(|call| call.scope() == scope && call.receiver().is_some() && call.precedes(self));
-        let last_train = switches.iter().rposition(|call| call.name() == "train");
+        let last_train =
+            switches.iter().rposition(|call| call.name() == "train" && !call.switches_to_evaluation());
         switches.drain(..last_train.map_or(0, |at| at + 1));
         switches.retain(|call| {
             // `for network in networks: network.eval()`
@@ -93,7 +103,7 @@ impl<'a> Node<'a> {
                 .loops()
                 .next()
                 .filter(|each| !each.contains(self) && call.conditions().all(|test| !each.contains(test)));
-            call.arguments().next().is_none() && over_models.unwrap_or(*call).always_runs_before(self)
+            call.switches_to_evaluation() && over_models.unwrap_or(*call).always_runs_before(self)
         });
         switches
     }
