@@ -47,3 +47,40 @@ def test_a_lazy_evaluation_that_the_standard_library_runs(shop):
     """
     (finding,) = shop.diagnose(MODEL + loop).report["findings"]
     assert finding["cause"] == "spike" and "+    with torch.no_grad():" in finding["patch"]
+
+
+def test_a_long_sample_is_blamed_where_the_model_gets_it_and_not_in_a_layer(shop):
+    loop = """
+    samples = [torch.ones(2, 16, 32768 if index == 12 else 512) for index in range(30)]
+    for sample in samples:
+        out = model(sample)
+        out.sum().backward()
+        model.features = out = None
+    """
+    (finding,) = shop.diagnose(MODEL + loop).report["findings"]
+    assert (finding["cause"], shop.line(finding["blame"])) == ("spike", "out = model(sample)")
+
+
+def test_a_rare_branch_in_a_loops_first_step_is_no_large_input(shop):
+    loop = """
+    class Probed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls = torch.nn.BatchNorm1d(16), 0
+
+        def forward(self, x):
+            x = self.norm(x)
+            self.calls += 1
+            if self.calls == 21:
+                spread = (x[0].T[:, None] - x[0].T[None]).norm(dim=2).mean()
+            return x
+
+    model = Probed()
+    for step in range(20):
+        model(torch.ones(2, 16, 1400)).sum().backward()
+    with torch.no_grad():
+        for step in range(12):
+            model(torch.ones(2, 16, 1400))
+    """
+    (finding,) = shop.diagnose(MODEL + loop).report["findings"]
+    assert finding["cause"] == "spike" and shop.line(finding["blame"]).startswith("spread = ")

@@ -224,3 +224,23 @@ def test_a_history_that_piles_up_in_each_round_is_found_at_its_own_size(shop):
     assert (finding["cause"], finding["holder"]) == ("graph", "train(): drift")
     # Each step saves 2 MiB of results, 4 MiB of indices and its input.
     assert 50 < finding["bytes"] / 2**20 < 65
+
+
+def test_a_tensor_from_numpy_is_weighed_against_the_other_tensors(shop):
+    done = shop.diagnose(
+        """
+        import numpy, torch
+
+        class Tagger:
+            def __init__(self):
+                self.net = torch.nn.Linear(256, 4)
+                self.table = torch.from_numpy(numpy.ones((60_000, 256), "float32"))
+                self.net.weight.data.copy_(self.table[:4])
+
+        tagger = Tagger()
+        for _ in range(12):
+            tagger.net(torch.ones(4, 256)).sum().backward()
+        """
+    )
+    (finding,) = done.report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "tagger.table")

@@ -14,7 +14,7 @@ use crate::matching::{self, Match};
 use crate::seen::Seen;
 use crate::shortlist::Shortlist;
 use crate::values::narrowed;
-use crate::{library, parts, symptoms};
+use crate::{library, parts, retained, symptoms};
 
 /// The culprit, and the rival that carries the history if the holder does not.
 pub(crate) fn culprit<'a>(
@@ -23,6 +23,13 @@ pub(crate) fn culprit<'a>(
     rivals: &'a [HolderPath],
 ) -> Option<(Culprit<'a>, Option<&'a HolderPath>)> {
     if let Some(culprit) = library::culprit(seen, holder) {
+        return Some((culprit, None));
+    }
+    // A kept exception has its frames' variables, with or without a history.
+    if holder.objects.iter().any(|it| it.via == Reference::Attribute("__traceback__"))
+        && let Some(culprit) = retained::culprit(seen, holder, false)
+        && matches!(culprit.advice, Advice::DropTraceback { .. })
+    {
         return Some((culprit, None));
     }
     let rivals: Vec<_> = rivals.iter().map(|rival| Holder::new(seen.project, rival, &[], &[])).collect();

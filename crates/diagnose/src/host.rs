@@ -385,7 +385,7 @@ pub fn growth_parts(cx: &Context) -> Vec<(HostPart, i64)> {
     ]
 }
 
-fn borrowed_by_tensors(holding: &Holding) -> Bytes {
+pub(crate) fn borrowed_by_tensors(holding: &Holding) -> Bytes {
     let is_tensor = holding.types.last().is_some_and(|name| name.rsplit('.').next() == Some("Tensor"));
     if is_tensor { holding.array_bytes } else { 0 }
 }

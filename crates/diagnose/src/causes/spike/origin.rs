@@ -57,16 +57,23 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let own = apart.iter().copied().take_while(|frame| !usual_lines.contains(frame));
     let outside_model = own.last().or(apart.first().copied());
     let is_odd = |site: &&Site| {
+        // A block that every step has is first seen, and so largest, in its loop's first step.
+        let may_be_usual = site.largest_step == site.first_step
+            && site.largest.saturating_mul(site.active_steps) <= site.total;
         site.largest_step == spike.when.step
+            && !may_be_usual
             && site.largest as f64
                 >= ODD_SIZE
                     * share(site.total - site.largest.min(site.total), site.allocations.saturating_sub(1))
     };
-    let first_odd = sites()
-        .filter(is_usual)
-        .filter(is_odd)
-        .min_by_key(|site| site.largest_order)
-        .and_then(|site| cx.frame_of(site.stack));
+    let came_in_large = spike.odd_tensor.as_ref().is_some_and(|odd| odd.odd.model_input);
+    // If the model was given it, no layer is where it enters.
+    let entry = |site: &Site| match came_in_large {
+        true => cx.calls_into_model(site.stack).pop().map(|(_, frame)| frame),
+        false => cx.frame_of(site.stack),
+    };
+    let first_odd =
+        sites().filter(is_usual).filter(is_odd).min_by_key(|site| site.largest_order).and_then(entry);
     // With nothing larger than usual, it is a rare branch inside the model.
     let is_rare = |frame: &&Frame| !usual_lines.contains(frame);
     let inside: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();

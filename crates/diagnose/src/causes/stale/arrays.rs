@@ -5,12 +5,17 @@ use whyoom_blame::Fault;
 use super::{KEPT_SHARE, STALE_RESULT, STALE_SHARE, Stale};
 use crate::context::{Context, Results};
 use crate::thresholds::{FEWEST_STEPS, GROWTH, SPIKE, share};
-use crate::{Finding, Holder, MemoryId, Note, Subject, holders};
+use crate::{Finding, Holder, MemoryId, Note, Subject, holders, host};
 
 pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
     let census = cx.settled_census().filter(|_| cx.process.steps >= FEWEST_STEPS)?;
     let holding = census.holdings.iter().max_by_key(|holding| holding.array_bytes)?;
-    let (bytes, peak) = (holding.array_bytes, cx.process.host.iter().map(|sample| sample.anonymous).max()?);
+    let bytes = holding.array_bytes;
+    // An array that `from_numpy` has made a tensor of is judged as the other tensors are.
+    let peak = match &cx.process.memories[..] {
+        [cpu] if host::borrowed_by_tensors(holding) > 0 => cpu.summit.as_ref()?.bytes.saturating_add(bytes),
+        _ => cx.process.host.iter().map(|sample| sample.anonymous).max()?,
+    };
     let is_from =
         |least, part| bytes >= least && share(bytes, peak) >= part && holding.visible_bytes <= bytes;
     let ask = |fault, stale: Stale| {
@@ -25,11 +30,15 @@ pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
         cx.adopt(&mut finding, answer);
         Some(finding)
     };
-    if is_from(STALE_RESULT, STALE_SHARE)
-        && let Some(finding) = ask(Fault::Intermediate, Stale::Intermediate)
-    {
-        results.findings.push(finding);
-    } else if is_from(GROWTH, KEPT_SHARE) {
+    if !is_from(GROWTH, KEPT_SHARE) {
+        return None;
+    }
+    if let Some(finding) = ask(Fault::Intermediate, Stale::Intermediate) {
+        match is_from(STALE_RESULT, STALE_SHARE) {
+            true => results.findings.push(finding),
+            false => results.notes.push(Note::Leftover(Subject::of(&finding))),
+        }
+    } else {
         let since = cx.phase(cx.main_phase()? as u32)?.first_step;
         let finding = ask(holders::leftover_fault(holding), Stale::Leftover { since })?;
         match is_from(SPIKE, STALE_SHARE) && cx.process.memories.len() == 1 {
