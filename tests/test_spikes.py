@@ -84,3 +84,18 @@ def test_a_rare_branch_in_a_loops_first_step_is_no_large_input(shop):
     """
     (finding,) = shop.diagnose(MODEL + loop).report["findings"]
     assert finding["cause"] == "spike" and shop.line(finding["blame"]).startswith("spread = ")
+
+
+def test_a_passing_array_neither_hides_a_leak_nor_is_blamed_for_it(shop):
+    program = """
+        import numpy, time, torch
+
+        model, log = torch.nn.Linear(8, 2), []
+        for step in range(120):
+            if step in (40, 46):
+                held_out = numpy.ones(80 << 20, "uint8") if step == 40 else None
+            model(torch.ones(4, 8)).sum().backward()
+            log.append(numpy.ones(1 << 20, "uint8"))
+            time.sleep(0.01)
+    """
+    assert [finding["holder"] for finding in shop.diagnose(program).report["findings"]] == ["log[*]"]

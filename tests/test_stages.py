@@ -190,6 +190,7 @@ def test_a_finished_model_that_only_a_handler_leads_to_is_stale(shop, registrati
                 table(torch.arange(8)).sum().backward()
 
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        atexit.register(open("log", "w").close)
         pretrain()
         head = torch.nn.Linear(128, 2)
         for _ in range(24):
@@ -244,3 +245,22 @@ def test_a_tensor_from_numpy_is_weighed_against_the_other_tensors(shop):
     )
     (finding,) = done.report["findings"]
     assert (finding["cause"], finding["holder"]) == ("stale", "tagger.table")
+
+
+def test_a_tensor_that_wraps_an_array_in_use_is_not_stale(shop):
+    done = shop.diagnose(
+        """
+        import numpy, torch
+
+        class Rows:
+            def __init__(self):
+                self.x = numpy.ones((70_000, 256), "float32")
+
+        rows, model = Rows(), torch.nn.Linear(256, 4)
+        everything = torch.from_numpy(rows.x)
+        mean = everything.mean(0)
+        for step in range(12):
+            model(torch.tensor(rows.x[step]) - mean).sum().backward()
+        """
+    )
+    assert done.report["verdict"] == "healthy"

@@ -175,18 +175,28 @@ fn signal_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a
     Some(Culprit::new(call, Advice::RestoreSignalHandler { undo }, None))
 }
 
-/// The one registration of a handler that is given more than a plain function.
+/// The one registration, by a call or a decorator, whose handler may be the holder.
 pub(crate) fn finished_handler<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let is_signal = holder.path.root == Root::Registered(Registry::Signal);
-    let (module, name, at) = if is_signal { ("signal", "signal", 1) } else { ("atexit", "register", 0) };
-    let keeps_nothing = |handler: Node<'a>| {
-        handler.definition().is_some_and(|def| def.scope().is(Kind::Module)) || handler.comes_from(&[module])
+    let (dotted, name) =
+        if is_signal { ("signal.signal", "signal") } else { ("atexit.register", "register") };
+    let captured = holder
+        .objects
+        .iter()
+        .find_map(|it| if let Reference::Closure(name) = it.via { Some(name) } else { None });
+    let leads_there = |site: &Node<'a>| match captured {
+        Some(name) => {
+            let handlers =
+                site.arguments().flat_map(Node::functions).chain(site.under(Kind::Def, Role::Decorator));
+            handlers.flat_map(|def| def.find(name)).next().is_some()
+        }
+        None => site.arguments().flat_map(Node::walk).any(|it| it.is_model() || !it.classes().is_empty()),
     };
-    let calls = seen.project.calls_of(&[name]).into_iter().filter(|call| {
-        call.comes_from(&[module])
-            && (call.arguments().count() > at + 1 || !call.positional(at).is_some_and(keeps_nothing))
-    });
-    Some(Culprit::new(Shortlist::of(calls).sole()?, Advice::EndHandlerWithStage { is_signal }, None))
+    let decorators = seen.project.named(Kind::Attribute, name).filter(|it| it.role() == Role::Decorator);
+    let sites = seen.project.calls_of(&[name]).into_iter().chain(decorators);
+    let site = Shortlist::of(sites.filter(|it| it.dotted().as_deref() == Some(dotted)).filter(leads_there))
+        .sole()?;
+    Some(Culprit::new(site, Advice::EndHandlerWithStage { is_signal }, None))
 }
 
 /// A logger's filter or handler, a timer or a finalizer that is made again and again, and keeps its object.

@@ -11,6 +11,7 @@ use crate::{sight, uses};
 
 /// What PyTorch's own datasets read.
 const DATASET_FIELDS: &[&str] = &["tensors", "dataset", "datasets", "indices"];
+const WRAP_ARRAYS: &[&str] = &["from_numpy", "as_tensor"];
 const CHILDREN: &[&str] = &["children", "named_children", "modules", "named_modules", "_modules"];
 
 /// An attribute of one of the program's own objects that one function makes and then reads, and nothing else does.
@@ -76,7 +77,10 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
             || write.statement().parent() == Some(own) && made.statement().parent() == Some(method))
         && !own.walk().any(|it| it.is(Kind::Return) && it.precedes(write))
         && sets_up(seen, method)
-        && !write.identities().iter().any(is_other_name)
+        && !write
+            .identities()
+            .iter()
+            .any(|it| is_other_name(it) || it.is_call(WRAP_ARRAYS) && is_part_of_other(*it))
         && !class.inherits(may_read_it);
     let advice = Advice::DeleteIntermediate { attribute: write.excerpt() };
     let edits = block.last()?.finished_with(&format!("del {}", write.text()));
@@ -195,6 +199,9 @@ fn uses_addresses(near: Node<'_>) -> bool {
 pub(crate) fn is_part_of_other(value: Node<'_>) -> bool {
     let shares = [api::SHARES_STORAGE, api::MAY_SHARE_STORAGE, api::SAME_OBJECT];
     match value.kind() {
+        Kind::Call if value.is_call(WRAP_ARRAYS) => {
+            value.positional(0).is_some_and(|it| is_part_of_other(it.outermost()))
+        }
         Kind::Call => {
             shares.iter().any(|it| value.is_call(it)) && value.receiver().is_some_and(is_part_of_other)
         }

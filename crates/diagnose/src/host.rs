@@ -268,7 +268,13 @@ fn by_holders(cx: &Context, trend: &Trend, measure: Measure) -> Option<Vec<(Find
     let at = |step| {
         beyond_tensors(cx, measure).min_by_key(|sample| sample.0.abs_diff(step)).map_or(0, |sample| sample.1)
     };
-    let later = cx.censuses.last()?;
+    // A census of a passing rise would put the growth down to what made that.
+    let stays = |census: &&&Census| {
+        let since =
+            beyond_tensors(cx, measure).filter(|sample| sample.0 >= census.step).map(|sample| sample.1);
+        since.min().is_none_or(|lowest| at(census.step).saturating_sub(lowest) < trend.bytes / 2)
+    };
+    let later = cx.censuses.iter().skip(1).rfind(stays).or(cx.censuses.last())?;
     let sees_growth = |census: &&Census| at(later.step).saturating_sub(at(census.step)) >= SLOW_HOST_GROWTH;
     let (earlier, since) =
         after_jump(cx, trend, measure).filter(sees_growth).map(|it| (it, it.step)).or(baseline(cx))?;

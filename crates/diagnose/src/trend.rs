@@ -12,6 +12,8 @@ const TOOTH_SHARE: f64 = 0.125;
 const LAST_THIRD_SHARE: f64 = 0.08;
 /// Resident memory that goes on growing passes the first third's highest level by this part of its growth.
 const RECORDS_SHARE: f64 = 0.2;
+/// Growth is even if each quarter of the run brings this part of it.
+const QUARTER_SHARE: f64 = 0.125;
 /// The last of the growth, up to this part of it, does not show that it goes on.
 const CREEP_SHARE: f64 = 0.03;
 /// Growth has stopped after a quiet stretch of twice its longest pause, if that is also one part in
@@ -105,7 +107,8 @@ pub fn of_samples(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Tr
     })
 }
 
-/// The growth of what samples never give back, if that is over twice the most that they ever did.
+/// The growth of what samples never give back, if that is over twice the most that they ever did; or is more than
+/// that, and comes in every quarter of the run, as the last tooth of a collection does not.
 pub fn beneath(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend> {
     let points = settled(samples);
     let (first, later) = points.split_first()?;
@@ -114,8 +117,13 @@ pub fn beneath(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Option<Trend
         Some(*high - point.value)
     };
     let deepest = points.iter().scan(0, fall).max()?;
-    steady(*first, later, later.last()?.step, Precision::Noisy)
-        .filter(|trend| trend.shape == Shape::Growing && trend.bytes / 2 > deepest)
+    let end = later.last()?.step;
+    let kept_from =
+        |step: Step| points.iter().filter(|it| it.step >= step).map(|it| it.value).min().unwrap_or(0);
+    let gains = [0, 1, 2, 3].map(|at| kept_from(end / 4 * (at + 1)) - kept_from(end / 4 * at));
+    let is_even = |bytes| bytes > deepest && gains.iter().all(|&gain| share(gain, bytes) >= QUARTER_SHARE);
+    steady(*first, later, end, Precision::Noisy)
+        .filter(|trend| trend.shape == Shape::Growing && (trend.bytes / 2 > deepest || is_even(trend.bytes)))
 }
 
 fn settled(samples: impl IntoIterator<Item = (Step, Bytes)>) -> Vec<Point> {
@@ -308,6 +316,14 @@ mod tests {
         assert!(beneath(samples(1)).is_some_and(|trend| (120..140).contains(&(trend.bytes >> 20))));
         assert_eq!(beneath(samples(0)), None);
         assert_eq!(beneath((0..135).map(|step| (step, (step % 70) << 20))), None, "two epochs' collections");
+        let bump = |step: Step| if (85..97).contains(&step) { 175 } else { 0 };
+        assert!(beneath((0..300).map(|step| (step, (step + bump(step)) << 20))).is_some());
+        let longer = |step: Step| if step < 120 { step } else { step - 120 };
+        assert_eq!(
+            beneath((0..300).map(|step| (step, longer(step) << 20))),
+            None,
+            "a longer second collection"
+        );
     }
 
     #[test]

@@ -155,7 +155,17 @@ fn kept_for_a_step(cx: &Context, memory: &Memory) -> Vec<TallStep> {
         })
     };
     let humps: Vec<_> = memory.timeline.windows(3).filter_map(hump).collect();
-    if humps.len() as Step <= cx.process.steps / RARE_EVERY { humps } else { Vec::new() }
+    // Data that is made a step ahead is no pass of the model.
+    let is_history = |summit: &Moment| {
+        let passes = summit.shares.iter().filter(|part| cx.is_doing(part.stack, Activity::Forward));
+        share(total(passes.map(|part| part.bytes)), summit.bytes) >= MAIN_SHARE
+    };
+    if humps.len() as Step <= cx.process.steps / RARE_EVERY && memory.summit.as_ref().is_some_and(is_history)
+    {
+        humps
+    } else {
+        Vec::new()
+    }
 }
 
 /// A second loop whose steps are all tall keeps its batch from one to the next. That is a part of its height, and no
