@@ -184,6 +184,14 @@ impl<'a> Node<'a> {
         let value = place.given()?.node;
         let store = |how, step, value| Some(Store { site: self, how, place, step, value });
         let display = |node: &Node| matches!(node.kind(), Kind::List | Kind::Tuple | Kind::Comprehension);
+        // `table |= {key: x}`
+        if let [pair] = value.children().collect::<Vec<_>>()[..]
+            && self.is(Kind::AugAssign)
+            && value.is(Kind::Dict)
+            && let Some(key) = pair.child(Role::Index).filter(|it| !it.is(Kind::Text))
+        {
+            return store(How::Add, Some(Step::key(key)), pair.value()?);
+        }
         // `xs += [x]`, `xs = xs + [x]` and `xs = [*xs, x]`
         let added = match value.kind() {
             _ if self.is(Kind::AugAssign) => Some(value).filter(|it| display(it) || it.makes_list()),
