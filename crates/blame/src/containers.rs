@@ -129,14 +129,11 @@ fn reset_after_reading<'a>(found: &Match<'a, '_>) -> Option<(Node<'a>, Vec<Edit>
         let readers =
             list.reads().into_iter().filter_map(Node::function).filter(|def| ![method, reset].contains(def));
         // Of several metrics of one class, it is the one on the holder's path.
-        let objects = method
-            .callers()
-            .into_iter()
-            .filter_map(|call| call.receiver().filter(|_| call.name() == method.name()).or(call.callee()));
-        let updates = store.site.project.every(Kind::AugAssign).filter(|_| method.name() == "__iadd__");
-        let added_to = updates.filter_map(|it| it.child(Role::Target));
-        let mut objects: Vec<_> =
-            objects.chain(added_to.filter(|it| it.classes().contains(&method.scope()))).collect();
+        let object = |call: Node<'a>| match call.kind() {
+            Kind::AugAssign => call.child(Role::Target),
+            _ => call.receiver().filter(|_| call.name() == method.name()).or(call.callee()),
+        };
+        let mut objects: Vec<_> = method.callers().into_iter().filter_map(object).collect();
         let is_holder = |object: &Node<'a>| {
             (0..found.at).any(|at| found.holder.identity(&object.aliases(), at).is_some())
         };

@@ -128,10 +128,7 @@ fn keeper<'a, 'h>(statement: Node<'a>, found: &[Match<'a, 'h>]) -> Option<Match<
 
 /// The stores that can have run, at any point of the holder's path.
 pub(crate) fn candidates<'a, 'h>(seen: &Seen<'a>, holder: &'h Holder<'a>) -> Vec<Match<'a, 'h>> {
-    let own = seen
-        .project
-        .stores()
-        .filter(|store| !store.value.is_blank() && !is_own_method(store.site) && !is_own_operator(store));
+    let own = seen.project.stores().filter(|store| !store.value.is_blank() && !is_own_method(store.site));
     let own = own.chain(seen.project.nodes().filter_map(as_callback)).map(|store| (store, false));
     let handed = seen.project.nodes().filter_map(as_handover).map(|store| (store, true));
     let placed = own.chain(handed).filter_map(|(store, indirect)| {
@@ -228,7 +225,7 @@ pub(crate) fn sole_collector<'a, 'h>(seen: &Seen<'a>, holder: &'h Holder<'a>) ->
 
 fn is_own_method(site: Node<'_>) -> bool {
     let has_it = |object: Node| object.classes().iter().any(|class| class.method(site.name()).is_some());
-    site.is(Kind::Call) && site.receiver().is_some_and(has_it)
+    if site.is(Kind::Call) { site.receiver().is_some_and(has_it) } else { !site.targets().is_empty() }
 }
 
 /// A call that hands something to an object, which may keep it.
@@ -251,10 +248,4 @@ fn as_filling(site: Node<'_>) -> Option<Store<'_>> {
     let value = (site.is(Kind::Comprehension) || site.is(Kind::Generator) && is_consumed())
         .then(|| site.child(Role::Value))??;
     Some(Store { site, how: How::Add, place: site, step: Some(Step::Item), value })
-}
-
-/// `metric += values`, where the class's own `__iadd__` does the storing.
-fn is_own_operator(store: &Store<'_>) -> bool {
-    store.site.is(Kind::AugAssign)
-        && store.place.classes().iter().any(|class| class.method("__iadd__").is_some())
 }

@@ -20,6 +20,8 @@ pub const NOTEWORTHY: Bytes = 8 * MIB;
 pub const WARM_UP: Step = 2;
 /// With fewer steps than this, a leak cannot be told from start-up.
 pub const FEWEST_STEPS: Step = 6;
+/// What comes in at most one step in this many is rare.
+pub const RARE_EVERY: Step = 8;
 
 /// A peak that stands out, from the other steps or the other ranks, does so by at least this much.
 pub const SPIKE: Bytes = 64 * MIB;

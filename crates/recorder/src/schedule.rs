@@ -67,13 +67,26 @@ impl Level {
 pub struct CensusRequest {
     pub occasion: Occasion,
     pub slot: u32,
-    /// Whether something has grown, whose store is then to be watched for.
-    pub is_for_growth: bool,
+    pub watch: Watch,
+}
+
+/// When to watch for the stores of what a census finds growing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Watch {
+    Never,
+    /// Once the census has ended. Growth so slow needs a long run to matter, and may be only malloc's drift.
+    Later,
+    /// Before the program goes on, if it may be over soon.
+    AtOnce,
 }
 
 impl CensusRequest {
     const fn new(occasion: Occasion, slot: u32) -> Self {
-        CensusRequest { occasion, slot, is_for_growth: matches!(occasion, Occasion::Growth) }
+        CensusRequest { occasion, slot, watch: Watch::Never }
+    }
+
+    const fn of_growth(slot: u32, watch: Watch) -> Self {
+        CensusRequest { occasion: Occasion::Growth, slot, watch }
     }
 }
 
@@ -147,7 +160,7 @@ impl Schedule {
         let is_due =
             *steps == Some(STAGE_STEPS) && self.level.tensors >= STAGE_TENSORS && self.stages < MOST_STAGES;
         self.stages += u32::from(is_due);
-        is_due.then_some(CensusRequest { is_for_growth: false, ..CensusRequest::new(Occasion::Growth, 12) })
+        is_due.then_some(CensusRequest::of_growth(12, Watch::Never))
     }
 
     /// Whether the level at the end of a step needs looking at.
@@ -177,14 +190,15 @@ impl Schedule {
         let growth = [level.tensors.saturating_sub(base.tensors), level.host_growth(base)];
         let mut due = has_jumped || growth.iter().zip(&self.next_growth).any(|(growth, next)| growth >= next);
         due |= level.copied >= base.copied + COPIED && !std::mem::replace(&mut self.has_seen_copying, true);
+        let mut host_creeps = false;
         if step >= self.next_review && !worker {
             self.next_review = step * 4;
             let last = self.at_last_census;
             due |= self.lowest_tensors.take() >= Some(last.tensors + REVIEW_GROWTH.tensors)
-                || level.blocks >= last.blocks + REVIEW_GROWTH.blocks
-                || level.host_growth(last) >= REVIEW_GROWTH.host;
+                || level.blocks >= last.blocks + REVIEW_GROWTH.blocks;
+            host_creeps = level.host_growth(last) >= REVIEW_GROWTH.host;
         }
-        due.then(|| {
+        (due || host_creeps).then(|| {
             for (next, growth) in self.next_growth.iter_mut().zip(growth) {
                 while *next <= growth {
                     *next *= if *next < LARGE_GROWTH { 4 } else { 2 };
@@ -193,7 +207,8 @@ impl Schedule {
             self.at_last_census = level;
             self.growths += 1;
             // The first is kept to compare with; the rest take turns.
-            CensusRequest::new(Occasion::Growth, if self.growths == 1 { 2 } else { 3 + self.growths % 4 })
+            let slot = if self.growths == 1 { 2 } else { 3 + self.growths % 4 };
+            CensusRequest::of_growth(slot, if due { Watch::AtOnce } else { Watch::Later })
         })
     }
 
@@ -223,7 +238,7 @@ impl Schedule {
 
     /// For growth that only a block's own tolerance makes interesting.
     pub fn closer_look(step: Step) -> Option<CensusRequest> {
-        CLOSER_LOOKS.contains(&step).then_some(CensusRequest::new(Occasion::Growth, 11))
+        CLOSER_LOOKS.contains(&step).then_some(CensusRequest::of_growth(11, Watch::AtOnce))
     }
 }
 
@@ -265,33 +280,38 @@ impl CheckpointClock {
 mod tests {
     use super::*;
 
-    /// Whether growth of the host's memory by `host`, with `free` more kept by malloc, earns a census.
-    fn earns_a_census(host: Bytes, free: Bytes) -> bool {
+    /// The watch that growth of the host's memory by `host` earns, with `free` more kept by malloc.
+    fn earned(host: Bytes, free: Bytes) -> Option<Watch> {
         let mut schedule = Schedule::default();
         let mut end = |step, level| {
             schedule.level = level;
             schedule.on_growth(step, false)
         };
         end(SETTLED, Level::default());
-        end(FIRST_REVIEW, Level { host: host * MIB, free: free * MIB, ..Level::default() }).is_some()
+        end(FIRST_REVIEW, Level { host: host * MIB, free: free * MIB, ..Level::default() }).map(|it| it.watch)
     }
 
     #[test]
     fn only_two_later_training_loops_get_a_census() {
         let mut schedule =
             Schedule { level: Level { tensors: STAGE_TENSORS, ..Level::default() }, ..Schedule::default() };
-        let due =
-            (0..50).filter(|step| schedule.on_training_step(step / 10).is_some_and(|it| !it.is_for_growth));
+        let due = (0..50)
+            .filter(|step| schedule.on_training_step(step / 10).is_some_and(|it| it.watch == Watch::Never));
         assert_eq!(Vec::from_iter(due), [13, 23]);
     }
 
     #[test]
     fn only_modest_growth_that_is_all_free_space_is_overlooked() {
-        assert!(!earns_a_census(10, 10));
-        assert!(earns_a_census(10, 0));
+        assert_eq!(earned(10, 10), None);
+        assert_eq!(earned(10, 0), Some(Watch::AtOnce));
         // Free space need not be resident, so more of it than the growth explains nothing.
-        assert!(earns_a_census(10, 50));
-        assert!(earns_a_census(30, 30));
+        assert_eq!(earned(10, 50), Some(Watch::AtOnce));
+        assert_eq!(earned(30, 30), Some(Watch::AtOnce));
+    }
+
+    #[test]
+    fn the_program_does_not_wait_for_the_census_of_a_host_that_only_creeps() {
+        assert_eq!(earned(7, 0), Some(Watch::Later));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use whyoom_knowledge::objects::libraries::keeps_plans;
 
 use super::heap_fragmentation;
 use crate::context::Context;
-use crate::thresholds::{WARM_UP, scale, share, total};
+use crate::thresholds::{RARE_EVERY, WARM_UP, scale, share, total};
 use crate::trend::Trend;
 use crate::{Cause, Finding, Holder, MemoryId, host};
 
@@ -26,9 +26,8 @@ const SAMPLED_ALONE_SHARE: f64 = 0.25;
 const NEW_KERNELS: Bytes = 16 * MIB;
 /// Buffers that were there from the start explain the growth if they are this part of it.
 const BUFFER_SHARE: f64 = 0.9;
-/// New shapes explain it if they come in at most one step in this many, and this part of it comes with them, as seen
+/// New shapes explain it if they are rare, and this part of it comes with them, as seen
 /// from samples at most so many steps apart.
-const RARE_EVERY: usize = 8;
 const SHAPES_SHARE: f64 = 0.9;
 const NEAR_STEPS: Step = 4;
 
@@ -109,7 +108,7 @@ fn comes_with_rare_shapes(cx: &Context, trend: &Trend) -> bool {
         .map(|pair| pair[1].anonymous.saturating_sub(pair[0].anonymous));
     // A jump counts for little in the trend.
     let most = scale(trend.bytes, MAIN_SHARE);
-    steps.len() * RARE_EVERY <= card.timeline.len()
+    steps.len() * RARE_EVERY as usize <= card.timeline.len()
         && cx.process.native.first().is_none_or(|site| keeps_plans(&site.library))
         && share(total(rises.filter(|&rise| rise <= most)), trend.bytes) >= SHAPES_SHARE
 }

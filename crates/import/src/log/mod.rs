@@ -18,9 +18,6 @@ use whyoom_knowledge::errors::{
 use crate::{Error, limits};
 use lines::Line;
 
-/// Other ranks may print a few more steps after one has died.
-const STEPS_SURVIVED: u64 = 16;
-
 /// Compiles a pattern that is written in whyoom.
 fn pattern(source: &str) -> regex::Regex {
     regex::Regex::new(source).expect("the pattern is tested")
@@ -48,14 +45,11 @@ pub fn read(name: &str, head: &[u8], rest: &mut dyn Read) -> Result<Crash, Error
     let line = &lines[last.index];
     let traceback = traceback::of(lines, last.index);
     let progress = progress::before(line.number, ranks.values());
-    let at_end = progress::before(u64::MAX, ranks.values());
-    let went_on = at_end.epoch > progress.epoch.or(Some(0))
-        || at_end.highest_step > progress.highest_step + STEPS_SURVIVED;
     // Buffered output, and errors at shutdown, may follow the traceback of a fatal error too.
-    if went_on
-        && traceback.is_empty()
+    if traceback.is_empty()
         && !text.contains("Exception ignored")
         && traceback::ends_with_other_error(lines)
+        && progress::went_beyond(&progress, ranks.values())
     {
         let failure = Failure {
             kind: FailureKind::Unrelated(Unrelated::LaterError),

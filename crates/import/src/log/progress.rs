@@ -13,6 +13,8 @@ use super::pattern;
 const LINES: usize = 5000;
 /// What a program says of an error is within so many lines of it.
 const AFTERWORDS: usize = 6;
+/// Other ranks may print a few more steps after one has died.
+const STEPS_SURVIVED: u64 = 16;
 
 static BAR: LazyLock<Regex> = LazyLock::new(|| pattern(wordings::BAR));
 static METRIC: LazyLock<Regex> = LazyLock::new(|| pattern(wordings::METRIC));
@@ -62,6 +64,12 @@ pub fn before<'a>(number: u64, ranks: impl Iterator<Item = &'a Vec<Line<'a>>>) -
         advance(&mut progress, None, untitled);
     }
     Progress { task: failed_to_load.then_some(Task::LoadingModel).or(progress.task), ..progress }
+}
+
+/// Whether the job got further than this by the end of its log.
+pub fn went_beyond<'a>(then: &Progress, ranks: impl Iterator<Item = &'a Vec<Line<'a>>>) -> bool {
+    let at_end = before(u64::MAX, ranks);
+    at_end.epoch > then.epoch.or(Some(0)) || at_end.highest_step > then.highest_step + STEPS_SURVIVED
 }
 
 struct Bar<'a> {

@@ -13,7 +13,7 @@ use super::helpers::{Counted, GilPermit, give_way};
 use super::{are_sources_wanted, read_sources, write_checkpoint};
 use crate::census::{Child, LARGEST_PREVIEW, Plan};
 use crate::recorder::Recorder;
-use crate::schedule::{CensusRequest, SETTLED};
+use crate::schedule::{CensusRequest, SETTLED, Watch};
 use crate::settings::{self, Settings};
 use crate::stores::{self, Candidate};
 use crate::{object_stacks, os, state};
@@ -87,8 +87,8 @@ impl Context {
     fn begin(recorder: &mut Recorder, request: CensusRequest) -> Context {
         let is_young = recorder.time_in_steps() < YOUNG_LOOP;
         let censuses = &mut recorder.schedule.censuses;
-        let watches = request.is_for_growth && censuses.watches < MOST_WATCHES;
-        let pauses = watches && is_young && censuses.pauses < MOST_PAUSES;
+        let watches = request.watch != Watch::Never && censuses.watches < MOST_WATCHES;
+        let pauses = watches && request.watch == Watch::AtOnce && is_young && censuses.pauses < MOST_PAUSES;
         censuses.begun += 1;
         censuses.running += 1;
         censuses.watches += u32::from(watches);

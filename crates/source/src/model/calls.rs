@@ -208,8 +208,12 @@ impl<'a> Node<'a> {
         methods.next().filter(|_| methods.next().is_none())
     }
 
-    /// The program's own functions that this call may run.
+    /// The program's own functions that this call, or this `+=`, may run.
     pub fn targets(self) -> Vec<Node<'a>> {
+        if self.is(Kind::AugAssign) && self.project.named(Kind::Def, "__iadd__").next().is_some() {
+            let classes = self.all(Role::Target).flat_map(Node::classes);
+            return classes.filter_map(|class| class.method("__iadd__")).collect();
+        }
         self.callee().map(Node::functions).unwrap_or_default()
     }
 
@@ -218,6 +222,7 @@ impl<'a> Node<'a> {
         self.cached("callers", || {
             let candidates = match (self.name(), self.class()) {
                 ("forward" | "__call__", Some(_)) => self.project.every(Kind::Call).collect(),
+                ("__iadd__", Some(_)) => self.project.every(Kind::AugAssign).collect(),
                 ("__init__", Some(class)) => {
                     let names: Vec<_> =
                         class.related_classes().into_iter().map(Node::name).chain(["__init__"]).collect();
@@ -233,6 +238,9 @@ impl<'a> Node<'a> {
     pub fn argument_in(self, call: Node<'a>) -> Option<Node<'a>> {
         let function = self.parent()?;
         let position = function.all(Role::Parameter).position(|parameter| parameter == self)?;
+        if call.is(Kind::AugAssign) {
+            return call.child(if position == 0 { Role::Target } else { Role::Value });
+        }
         let through_class = call.receiver().is_some_and(|object| object.definition().is_some());
         let bound = function.is_bound_method() && (!through_class || function.is_decorated(&["classmethod"]));
         match position.checked_sub(usize::from(bound || call.name() == "apply")) {

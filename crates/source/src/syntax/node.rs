@@ -222,6 +222,11 @@ impl<'a> Node<'a> {
 
     /// The conditions under which its function returns, or its loop goes on, before this node is reached.
     pub fn exits_before(self) -> impl Iterator<Item = Node<'a>> {
+        self.guards(&[Kind::Jump, Kind::Return])
+    }
+
+    /// The conditions of the `if` statements before this node whose bodies end in one of these ways.
+    pub(crate) fn guards(self, endings: &'static [Kind]) -> impl Iterator<Item = Node<'a>> {
         let scope = self.scope();
         let statements = self.upwards().take_while(move |&node| node != scope).filter(|it| it.is_statement());
         let earlier = statements.flat_map(|statement| {
@@ -230,7 +235,7 @@ impl<'a> Node<'a> {
         });
         let leaves = |branch: &Node| {
             let last = branch.all(Role::Body).last().filter(|_| branch.is(Kind::If));
-            last.is_some_and(|it| matches!(it.kind(), Kind::Jump | Kind::Return))
+            last.is_some_and(|it| endings.contains(&it.kind()))
         };
         earlier.filter(leaves).filter_map(|branch| branch.child(Role::Test))
     }

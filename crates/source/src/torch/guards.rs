@@ -8,21 +8,17 @@ impl<'a> Node<'a> {
     /// Whether this variable is read only once a test has shown that it is no tensor.
     pub(super) fn is_shown_plain(self) -> bool {
         let scope = self.scope();
-        let shows = |branch: Node<'a>, outcome| {
-            branch.is(Kind::If)
-                && branch.child(Role::Test).is_some_and(|it| it.rules_out_tensor(self, outcome))
+        let is_in_branch = |statement: Node<'a>| {
+            let test = statement.parent().filter(|it| it.is(Kind::If)).and_then(|it| it.child(Role::Test));
+            test.is_some_and(|it| it.rules_out_tensor(self, statement.role() == Role::Body))
         };
-        let is_guarded = |statement: Node<'a>| {
-            let Some(parent) = statement.parent() else { return false };
-            let earlier = parent.all(statement.role()).take_while(|it| *it < statement);
-            shows(parent, statement.role() == Role::Body)
-                || earlier.filter(|it| it.is(Kind::If) && it.leaves_block()).any(|it| shows(it, false))
-        };
+        let statements = || self.upwards().take_while(|it| *it != scope).filter(|it| it.is_statement());
+        let guards = || self.guards(&[Kind::Jump, Kind::Return, Kind::Raise]);
         let is_tested = || ["isinstance", "is_tensor"].iter().any(|name| scope.find(name).next().is_some());
         self.is(Kind::Name)
             && !self.is_written()
             && is_tested()
-            && self.upwards().take_while(|it| *it != scope).filter(|it| it.is_statement()).any(is_guarded)
+            && (statements().any(is_in_branch) || guards().any(|it| it.rules_out_tensor(self, false)))
     }
 
     /// Whether this variable is read after `x.detach_()`, or after `for key in x: x[key] = x[key].item()`.
@@ -50,13 +46,6 @@ impl<'a> Node<'a> {
         self.is(Kind::Name)
             && !self.is_written()
             && self.scope().find(self.name()).take_while(|it| *it < self).any(comes_first)
-    }
-
-    /// Whether the body of this `if` ends by going elsewhere.
-    fn leaves_block(self) -> bool {
-        self.all(Role::Body)
-            .last()
-            .is_some_and(|it| matches!(it.kind(), Kind::Jump | Kind::Return | Kind::Raise))
     }
 
     /// Whether this test, with this outcome, shows that the variable is no tensor.

@@ -6,7 +6,7 @@ use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Ste
 use super::Limit;
 use super::candidates::{Candidate, SiteGrowth};
 use crate::context::Context;
-use crate::thresholds::{FEWEST_STEPS, scale, share, total};
+use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, scale, share, total};
 use crate::trend::{self, Shape, Trend};
 use crate::{Cause, attached, holders};
 
@@ -27,8 +27,6 @@ const USED_SHARE_IF_RELEASED: f64 = 1.0 / 6.0;
 const ALIKE_SHARE: f64 = 0.25;
 /// A loop came before the main work if the steps after it are at least this part of its own.
 const LATER_SHARE: f64 = 0.25;
-/// Inputs that are larger than all before come in at most one step in this many.
-const RARE_EVERY: Step = 8;
 /// One line may make a few of them, and is then no collection.
 const SCRATCH_TENSORS: u64 = 2;
 /// AMSGrad keeps three moments beside each gradient.

@@ -18,7 +18,7 @@ use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::frameworks::usage;
 
 use crate::context::{Context, Results};
-use crate::thresholds::{FEWEST_STEPS, SPIKE, WARM_UP, share, total};
+use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, SPIKE, WARM_UP, share, total};
 use crate::{Finding, Note, Problem, Subject, When};
 
 /// A spike reaches this many times the usual step's peak. Copying the model, or what was collected,
@@ -40,8 +40,6 @@ const JOINING: Bytes = 4;
 const BATCH_SHARE: f64 = 2.0 / 3.0;
 /// Its first step is lower, with no batch left from the one before, but has this part of the next one's peak.
 const ALIKE_SHARE: f64 = 0.6;
-/// A step is rare at one in this many.
-const RARE_EVERY: Step = 8;
 /// Building a model explains a step's rise if the model is this part of it.
 const BUILDING_SHARE: f64 = 0.5;
 /// A stack with this part of a rise made it, whatever was allocated last.
