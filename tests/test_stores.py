@@ -448,3 +448,41 @@ def test_a_list_that_is_filling_is_judged_by_its_capacity(shop, capacity, verdic
     done = shop.diagnose(START + program)
     assert done.report["verdict"] == verdict, done.stderr
     assert f"at {capacity:,} items" in " ".join(done.stderr.split())
+
+
+def test_stores_through_a_cache_a_future_and_a_cycle_are_observed(shop):
+    program = """
+    import concurrent.futures, gc
+
+    @functools.lru_cache(maxsize=None)  # blamed
+    def table(step):
+        return torch.ones(512, 256)
+
+    class Record:
+        def __init__(self, trace):
+            self.values = torch.ones(512, 256)
+            self.trace = trace  # blamed
+
+    class Trace:
+        def __init__(self):
+            self.records = [Record(self)]
+
+    def summarise():
+        return torch.ones(512, 256)
+
+    def main():
+        pool, jobs = concurrent.futures.ThreadPoolExecutor(1), []
+        for step in range(120):
+            make()
+            table(step)
+            jobs.append(pool.submit(summarise))  # blamed
+            jobs[-1].exception()
+            Trace()
+
+    gc.disable()
+    main()
+    """
+    findings = shop.diagnose(START + program).report["findings"]
+    lines = enumerate((shop.folder / "train.py").read_text().splitlines(), 1)
+    expected = {number: "observed" for number, line in lines if line.endswith("# blamed")}
+    assert {it["blame"]["line"]: it["blame_basis"] for it in findings} == expected

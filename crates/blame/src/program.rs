@@ -197,6 +197,18 @@ impl Program {
         self.project().calls_of(&last_parts).into_iter().filter(matches).map(Spot::of).collect()
     }
 
+    /// Whether this stack is in the statement at `spot` or, if that is a decorator, in a call of what it wraps.
+    pub fn is_running(&self, spot: &Spot, stack: &[Frame]) -> bool {
+        let project = self.project();
+        let Some(statement) = project.statement_at(&spot.file, spot.line) else { return false };
+        let is_decorator = statement.all(Role::Decorator).any(|it| it.line() == spot.line);
+        let is_there = |line: Node| match is_decorator {
+            true => line.find(statement.name()).any(|it| it.statement() == line && !it.is_written()),
+            false => line == statement,
+        };
+        stack.iter().filter_map(|frame| project.statement_at(&frame.file, frame.line)).any(is_there)
+    }
+
     pub fn is_loop_header(&self, frame: &Frame) -> bool {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
     }

@@ -184,6 +184,11 @@ impl<'py> RunningFrame<'py> {
             .collect()
     }
 
+    /// The values of the variables that are set.
+    pub fn values(self) -> impl Iterator<Item = Object<'py>> {
+        (0..self.code().slot_names().count()).filter_map(move |index| self.value(index))
+    }
+
     /// The slot of a name. On 3.10 an argument that an inner function shares has two, and the first is empty.
     fn slot_of(self, is_wanted: impl Fn(Object<'py>) -> bool) -> Option<usize> {
         let names = self.code().slot_names().enumerate();
@@ -191,7 +196,7 @@ impl<'py> RunningFrame<'py> {
     }
 
     fn value(self, index: usize) -> Option<Object<'py>> {
-        // SAFETY: callers pass only what `slot_of` has found.
+        // SAFETY: callers pass only the index of one of `slot_names`.
         self.object(unsafe { self.slot(index) })?.through_cell()
     }
 

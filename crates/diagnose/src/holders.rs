@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use whyoom_blame::{Fault, Question};
-use whyoom_evidence::{Bytes, Census, Frame, HolderPath, Holding, Link, Root};
+use whyoom_blame::{Fault, Question, Spot};
+use whyoom_evidence::{Bytes, Census, Frame, HolderPath, Holding, Link, Observation, Root};
 use whyoom_knowledge::frameworks::usage::{decodes_image, is_array, is_autograd_node, is_table, is_tensor};
 
 use crate::context::Context;
@@ -129,7 +129,7 @@ impl<'a> Holdings<'a> {
 /// The stack that was seen to make the holder grow, innermost frame first; empty if none was.
 pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let all = holdings.main().into_iter().chain(holdings.0.iter().map(|entry| entry.0));
-    let mut watched = all.filter_map(|holding| cx.process.observation_of(&holding.path));
+    let mut watched = all.filter_map(|holding| observation(cx, holding));
     // Writing a number into a tensor that has a history lengthens that, but is not what gave it one.
     let is_cause = |stack: &Vec<Frame>| {
         holdings.fault() != Fault::Graph || !stack.first().is_some_and(|it| cx.program.stores_a_number(it))
@@ -142,6 +142,19 @@ pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let only_names =
         |stack: &Vec<Frame>| is_variable && stack.first().is_some_and(|it| cx.program.is_loop_header(it));
     stack.filter(|stack| !only_names(stack)).unwrap_or_default()
+}
+
+/// What was seen of the way to this holding. That of a cycle has every line that took one of its objects in hand, and so
+/// can only confirm a line.
+pub fn observation<'a>(cx: &Context<'a>, holding: &Holding) -> Option<&'a Observation> {
+    cx.process.observation_of(&holding.path).filter(|seen| !matches!(seen.holder.root, Root::Cycle { .. }))
+}
+
+/// Whether any part of these paths grew while the statement at `spot` ran.
+pub fn grew_at(cx: &Context, paths: &[&HolderPath], spot: &Spot) -> bool {
+    let along =
+        cx.process.observations.iter().filter(|seen| paths.iter().any(|it| it.starts_with(&seen.holder)));
+    along.flat_map(Observation::growth).any(|store| cx.program.is_running(spot, &cx.frames(store.stack)))
 }
 
 pub fn question<'a>(

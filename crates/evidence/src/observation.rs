@@ -55,6 +55,14 @@ impl Observation {
 }
 
 impl HolderPath {
+    /// The path on into the autograd history of what this one leads to.
+    pub fn into_history(mut self) -> HolderPath {
+        if !self.links.contains(&Link::Graph) {
+            self.links.push(Link::Graph);
+        }
+        self
+    }
+
     /// Whether this is `start` or goes on from it, wherever a running function had got to.
     pub fn starts_with(&self, start: &HolderPath) -> bool {
         let same_root = match (&self.root, &start.root) {

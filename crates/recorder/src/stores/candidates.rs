@@ -49,9 +49,7 @@ pub fn candidates(earlier: Option<&Census>, latest: &Census, grown: &Stacks) -> 
     for holding in earlier.iter().flat_map(|census| &census.holdings) {
         *before.entry(holding.path.to_string()).or_default() += weight(holding);
     }
-    let is_named = |holding: &Holding| {
-        matches!(holding.path.root, Root::Global { .. } | Root::Local { .. } | Root::Registered(_))
-    };
+    let is_named = |holding: &Holding| !matches!(holding.path.root, Root::Unnamed { .. } | Root::Unknown);
     let with_growth = |holding: Holding| {
         (
             weight(&holding).saturating_sub(before.get(&holding.path.to_string()).copied().unwrap_or(0)),

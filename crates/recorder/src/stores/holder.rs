@@ -1,7 +1,7 @@
 //! One holder that is being watched.
 
 use whyoom_cpython::Gil;
-use whyoom_evidence::{Change, HolderPath, Holding};
+use whyoom_evidence::{Change, HolderPath, Holding, Link, Root};
 
 use super::candidates::Candidate;
 use super::measure::{MOST_VISITS, Measure};
@@ -18,10 +18,23 @@ const FREELY_SPENT: u64 = 4_000_000;
 const ROOT_COST: u64 = 4;
 /// If each of this many items has the rest of the path, the items alone are counted.
 const MANY_ALIKE: u64 = 256;
+/// Of the other ways into one history, so many are watched.
+const MOST_RIVALS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// The watch goes on until it has been seen to grow.
+    Awaited,
+    /// It is watched for one step.
+    Minor,
+    /// The container of an awaited holder's owners, or another way into its history, whose store may be the
+    /// one to change. It is watched to the end of the step in which the last awaited one grows.
+    Beside,
+}
 
 pub struct Holder {
     pub path: HolderPath,
-    pub is_awaited: bool,
+    pub purpose: Purpose,
     pub tally: Tally,
     route: Route,
     has_placeholders: bool,
@@ -40,34 +53,64 @@ fn lengths(holding: &Holding) -> Vec<usize> {
     std::iter::once(first).chain((1..first).rev().filter(|&length| count(length) > 1)).collect()
 }
 
+fn shortened(path: &HolderPath, length: usize) -> HolderPath {
+    HolderPath { root: path.root.clone(), links: path.links[..length].to_vec() }
+}
+
+/// The paths to watch beside a holding's own.
+fn beside(holding: &Holding) -> impl Iterator<Item = HolderPath> {
+    let links = &holding.path.links;
+    let is_outer = |&length: &usize| links[length - 1] == Link::Item && holding.counts.get(length) > Some(&1);
+    let outer = (1..links.len()).find(is_outer).map(|length| shortened(&holding.path, length));
+    // What lasts from step to step is more often a field than a variable.
+    let mut rivals = holding.rivals.clone();
+    rivals.sort_by_key(|rival| rival.links.iter().all(|link| *link == Link::Graph));
+    outer.into_iter().chain(rivals.into_iter().take(MOST_RIVALS).map(HolderPath::into_history))
+}
+
 impl Holder {
-    pub fn new<'py>(gil: &'py Gil, tensors: Option<&Tensors<'py>>, candidate: &Candidate) -> Option<Holder> {
-        let whole = &candidate.holding.path;
-        let holder = |length: usize| {
-            let mut path = HolderPath { root: whole.root.clone(), links: whole.links[..length].to_vec() };
-            let route = Route::new(gil, &path)?;
-            if matches!(route.start, Start::Counted(_)) {
-                path.links.clear();
-            }
-            let [by_length, by_item] =
-                [false, true].map(|by_item| Measure::take(gil, tensors, &route, by_item));
-            let has_placeholders =
-                by_item.visits < MOST_VISITS && by_item.reading.count < by_length.reading.count;
-            let Measure { reading, visits, .. } = if has_placeholders { by_item } else { by_length };
-            (visits < MOST_VISITS).then(|| Holder {
-                path,
-                is_awaited: candidate.is_awaited,
-                tally: Tally::new(reading),
-                route,
-                has_placeholders,
-                visits,
-                pacing: Pacing::default(),
-            })
-        };
+    /// The candidate's holder, and those to watch beside it.
+    pub fn all<'py>(gil: &'py Gil, tensors: Option<&Tensors<'py>>, candidate: &Candidate) -> Vec<Holder> {
+        let Candidate { holding, is_awaited, .. } = candidate;
+        let purpose = if *is_awaited { Purpose::Awaited } else { Purpose::Minor };
+        if matches!(holding.path.root, Root::Cycle { .. }) {
+            let ring = is_awaited.then(|| Holder::new(gil, tensors, shortened(&holding.path, 0), purpose));
+            return Vec::from_iter(ring.flatten());
+        }
         // A path leads to nothing if a link cannot be followed, or only for now, as between two calls.
-        let mut choices: Vec<Holder> = lengths(&candidate.holding).into_iter().filter_map(holder).collect();
-        let best = choices.iter().position(|holder| holder.tally.first.count > 0).unwrap_or(0);
-        (!choices.is_empty()).then(|| choices.swap_remove(best))
+        let paths = lengths(holding).into_iter().map(|length| shortened(&holding.path, length));
+        let choices = paths.filter_map(|path| Holder::new(gil, tensors, path, purpose));
+        let best = choices.min_by_key(|holder| holder.tally.first.count == 0);
+        let others = beside(holding).filter(|_| *is_awaited);
+        best.into_iter()
+            .chain(others.filter_map(|path| Holder::new(gil, tensors, path, Purpose::Beside)))
+            .collect()
+    }
+
+    fn new<'py>(
+        gil: &'py Gil,
+        tensors: Option<&Tensors<'py>>,
+        mut path: HolderPath,
+        purpose: Purpose,
+    ) -> Option<Holder> {
+        let route = Route::new(gil, &path)?;
+        if matches!(route.start, Start::Counted(_)) {
+            path.links.clear();
+        }
+        let [by_length, by_item] = [false, true].map(|by_item| Measure::take(gil, tensors, &route, by_item));
+        let has_placeholders =
+            by_item.visits < MOST_VISITS && by_item.reading.count < by_length.reading.count;
+        let Measure { reading, visits, .. } = if has_placeholders { by_item } else { by_length };
+        let (tally, pacing) = (Tally::new(reading), Pacing::default());
+        (visits < MOST_VISITS).then_some(Holder {
+            path,
+            purpose,
+            tally,
+            route,
+            has_placeholders,
+            visits,
+            pacing,
+        })
     }
 
     /// Reads it again if that is due, and adds to `work`. Returns a change that the last line has made.
@@ -88,7 +131,10 @@ impl Holder {
         if !is_one_line && !self.tally.has_seen_growth() {
             self.pacing.note_miss();
         }
-        is_one_line.then_some(change)
+        // References to a cycle's objects come and go, and a container's items are replaced in every step.
+        let only_gains = self.purpose == Purpose::Beside && !self.route.into_history
+            || matches!(self.route.start, Start::Ring(_));
+        (is_one_line && (!only_gains || change.0 == Change::Added)).then_some(change)
     }
 
     /// Lets an event go by with no reading.
@@ -103,8 +149,6 @@ impl Holder {
 
 #[cfg(test)]
 mod tests {
-    use whyoom_evidence::Link;
-
     use super::*;
 
     #[test]

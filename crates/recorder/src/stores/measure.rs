@@ -35,6 +35,8 @@ impl<'a, 'py> Measure<'a, 'py> {
         if let Start::Counted(count) = &route.start {
             measure.reading =
                 Reading { owner: 1, count: count(gil).unwrap_or(0) as u64, ..Reading::default() };
+        } else if let Start::Ring(ring) = &route.start {
+            measure.reading = ring.read(gil, &mut measure.visits);
         } else if let Some((owner, value)) = route.start.find(gil, &mut measure.visits) {
             measure.enter(owner, value);
         }

@@ -9,11 +9,12 @@ mod holder;
 mod lines;
 mod measure;
 mod pacing;
+mod ring;
 mod route;
 mod tally;
 
 pub use candidates::{Candidate, candidates, explains_growth};
-use holder::Holder;
+use holder::{Holder, Purpose};
 use lines::{Lines, Moment};
 use tally::Doubt;
 use whyoom_cpython::Gil;
@@ -36,6 +37,8 @@ const EVENT_COST: u64 = 10;
 /// that changes it in a step is seen, or for this many changes.
 const WHOLE_STEP: Step = 2;
 const ENOUGH_CHANGES: u64 = 128;
+/// Each is read again at every line.
+const MOST_HOLDERS: usize = 24;
 /// The step is looked up once in this many events.
 const BETWEEN_REVIEWS: u32 = 64;
 
@@ -59,6 +62,8 @@ struct Budget {
     first_step: Step,
     /// What has grown in so many steps should grow again within twice as many.
     last_step: Step,
+    /// The latest step in which a holder was awaited.
+    awaited_step: Step,
 }
 
 /// Starts to watch these holders, besides any that are being watched.
@@ -72,13 +77,23 @@ pub fn begin(gil: &mut Gil, settings: &Settings, candidates: &[Candidate]) {
     let mut holders = guard.take().filter(|watch| watch.pid == pid).map_or(Vec::new(), |watch| watch.holders);
     let mut torch = Torch::find(gil);
     let tensors = torch.as_mut().and_then(|torch| torch.tensors(gil));
-    for candidate in candidates {
-        let is_new = |new: &Holder| !holders.iter().any(|old| is_same(&old.path, &new.path));
-        let holder = Holder::new(gil, tensors.as_ref(), candidate).filter(is_new);
-        holders.extend(holder.inspect(|new| log!("stores: watching {}, at {:?}", new.path, new.tally.first)));
+    let mut wanted: Vec<_> =
+        candidates.iter().flat_map(|it| Holder::all(gil, tensors.as_ref(), it)).collect();
+    wanted.sort_by_key(|holder| holder.purpose == Purpose::Beside);
+    for new in wanted {
+        if holders.len() < MOST_HOLDERS && !holders.iter().any(|old| is_same(&old.path, &new.path)) {
+            log!("stores: watching {}, at {:?}", new.path, new.tally.first);
+            holders.push(new);
+        }
     }
     drop(tensors);
-    let budget = Budget { events: 0, spent: 0, first_step: step, last_step: 3 * step + WHOLE_STEP };
+    let budget = Budget {
+        events: 0,
+        spent: 0,
+        first_step: step,
+        last_step: 3 * step + WHOLE_STEP,
+        awaited_step: step,
+    };
     *guard = Some(Watch { pid, settings: settings.clone(), torch, holders, lines: Lines::default(), budget });
 }
 
@@ -167,12 +182,18 @@ impl Watch {
         // The count begins again when what came before proves to be start-up.
         self.budget.first_step = self.budget.first_step.min(step);
         let has_seen_a_step = step >= self.budget.first_step + WHOLE_STEP;
+        if self.holders.iter().any(|holder| holder.purpose == Purpose::Awaited) {
+            self.budget.awaited_step = step;
+        }
         self.holders.retain(|holder| {
-            let is_done = holder.tally.changes() >= ENOUGH_CHANGES
-                || (has_seen_a_step && (!holder.is_awaited || holder.tally.has_seen_growth()));
+            let has_served = match holder.purpose {
+                Purpose::Awaited => holder.tally.has_seen_growth(),
+                Purpose::Minor => true,
+                Purpose::Beside => holder.tally.has_seen_growth() || step > self.budget.awaited_step,
+            };
+            let is_done = holder.tally.changes() >= ENOUGH_CHANGES || has_seen_a_step && has_served;
             !is_done && !holder.has_outgrown_reading()
         });
-        let is_waiting = step <= self.budget.last_step && self.holders.iter().any(|holder| holder.is_awaited);
-        is_waiting || (!has_seen_a_step && !self.holders.is_empty())
+        !self.holders.is_empty() && (!has_seen_a_step || step <= self.budget.last_step)
     }
 }

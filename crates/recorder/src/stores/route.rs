@@ -7,6 +7,7 @@ use whyoom_cpython::{Gil, Name, Object, RunningFrame};
 use whyoom_evidence::{HolderPath, Link, Registry, Root};
 use whyoom_knowledge::objects::{Kind, torch};
 
+use super::ring::Ring;
 use crate::objects::{self, kind_of};
 
 /// A key of a dict, and where it was last found.
@@ -52,6 +53,7 @@ pub enum Start {
     },
     /// Entries that can be counted, and not reached.
     Counted(Count),
+    Ring(Ring),
 }
 
 pub enum Hop {
@@ -93,26 +95,13 @@ impl Route {
                 Start::Local { function: name(function)?, file: name(file)?, name: name(variable)? }
             }
             Root::Registered(Registry::AtExit) => Start::Counted(Box::new(objects::exit_handler_count(gil)?)),
+            Root::Cycle { name, around, .. } => Start::Ring(Ring::new(gil, name, around)),
             _ => return None,
-        };
-        let [modules, parameters, buffers] = torch::MODULE_DICTS.map(name);
-        let dicts = [modules?, parameters?, buffers?];
-        let attribute = |text: &str| Some(Hop::Attribute(Key::new(gil, text)?, dicts));
-        let hop = |link: &Link| match link {
-            Link::Attribute(text) if text == "__class__" => Some(Hop::Class),
-            Link::Attribute(text) if Kind::is_stored_attribute(text) => name(text).map(Hop::NativeAttribute),
-            Link::Attribute(text) => attribute(text),
-            Link::Index(index) => Some(Hop::Index(*index as usize, Box::new(attribute(&index.to_string())?))),
-            Link::Key(text) => Key::new(gil, text).map(Hop::Key),
-            Link::Closure(text) => Some(Hop::Closure(text.clone())),
-            Link::Variable { name: text, .. } => name(text).map(Hop::Variable),
-            Link::Item | Link::Inside(_) => Some(Hop::Each { inside: *link != Link::Item }),
-            Link::Graph => None,
         };
         let links = path.links.iter().take_while(|link| **link != Link::Graph);
         Some(Route {
             start,
-            hops: links.map(hop).collect::<Option<_>>()?,
+            hops: links.map(|link| Hop::new(gil, link)).collect::<Option<_>>()?,
             into_history: path.links.contains(&Link::Graph),
         })
     }
@@ -141,13 +130,31 @@ impl Start {
                 let frame = outermost(&|frame| frame.runs(*function) && is_in(frame, file))?;
                 return Some((frame.address(), frame.local(*name)));
             }
-            Start::Counted(_) => return None,
+            Start::Counted(_) | Start::Ring(_) => return None,
         };
         Some((dict.address(), name.searched_in(dict, visits)))
     }
 }
 
 impl Hop {
+    pub fn new(gil: &Gil, link: &Link) -> Option<Hop> {
+        let name = |text: &str| Name::new(gil, text);
+        let [modules, parameters, buffers] = torch::MODULE_DICTS.map(name);
+        let dicts = [modules?, parameters?, buffers?];
+        let attribute = |text: &str| Some(Hop::Attribute(Key::new(gil, text)?, dicts));
+        match link {
+            Link::Attribute(text) if text == "__class__" => Some(Hop::Class),
+            Link::Attribute(text) if Kind::is_stored_attribute(text) => name(text).map(Hop::NativeAttribute),
+            Link::Attribute(text) => attribute(text),
+            Link::Index(index) => Some(Hop::Index(*index as usize, Box::new(attribute(&index.to_string())?))),
+            Link::Key(text) => Key::new(gil, text).map(Hop::Key),
+            Link::Closure(text) => Some(Hop::Closure(text.clone())),
+            Link::Variable { name: text, .. } => name(text).map(Hop::Variable),
+            Link::Item | Link::Inside(_) => Some(Hop::Each { inside: *link != Link::Item }),
+            Link::Graph => None,
+        }
+    }
+
     /// Where any hop but [`Hop::Each`] leads from `object`.
     #[inline]
     pub fn follow<'py>(&self, gil: &'py Gil, object: Object<'py>) -> Option<Object<'py>> {

@@ -24,7 +24,17 @@ pub fn words(leak: &Leak, subject: &Subject) -> Words {
             _ if leak.kind == Kind::NoHolder(NoHolder::Workspaces) => "each new pair takes one here",
             _ => "allocated here; the line that stores it was not found",
         }),
+        other_lines: Vec::from_iter(leak.grew_at.clone().map(|line| (line, "seen to fill it here".into()))),
         basis: match basis {
+            Some(Basis::Observed) if leak.grew_at.is_some() => {
+                Some("observed: the holder grew in a call through the marked decorator")
+            }
+            Some(Basis::Observed) if leak.kind == Kind::Cycle => {
+                Some("observed: a reference of the cycle was made while the marked line ran")
+            }
+            Some(Basis::Inferred) if leak.grew_at.is_some() => {
+                Some("the filling was observed; the line that sets the holder up is inferred from the source")
+            }
             Some(Basis::Observed) => Some("observed: the holder grew while the marked line ran"),
             Some(Basis::Inferred) => {
                 Some("probably this line: it is inferred from the source, and the store was not seen")

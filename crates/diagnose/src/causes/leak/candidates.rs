@@ -175,7 +175,7 @@ fn answerable<'a>(cx: &Context, trend: &Trend, [mut sighting, before]: [Sighting
     }
     let key = |holding: Option<&Holding>| holding.and_then(holders::key);
     let stood_still = |holding: Option<&Holding>| {
-        let watched = holding.and_then(|holding| cx.process.observation_of(&holding.path));
+        let watched = holding.and_then(|holding| holders::observation(cx, holding));
         watched.is_some_and(|watched| {
             watched.after <= watched.before && !watched.holder.links.contains(&Link::Graph)
         })

@@ -1,6 +1,6 @@
 //! From what grows to a finding: the holder, what it holds, and the line that fills it.
 
-use whyoom_blame::{Advice, Attempt, AttemptKind, Fault, HiddenHolder, Question, Spot, Symptom};
+use whyoom_blame::{Advice, Answer, Attempt, AttemptKind, Fault, HiddenHolder, Question, Symptom};
 use whyoom_evidence::units::KIB;
 use whyoom_evidence::{
     Bytes, Census, Ending, Frame, HolderPath, Holding, Link, Memory, Phase, PhaseKind, Root, Site, StackId,
@@ -94,11 +94,8 @@ pub(crate) fn of_objects(cx: &Context, holdings: &Holdings, census: &Census) -> 
     if holds_figures(holdings) {
         amend(&mut finding, |leak| (leak.kind, leak.owner) = (Kind::Retained, None));
         (finding.holder, finding.contents, finding.advice) = (Some(Holder::OpenFigures), None, None);
-        if let Some(mut answer) = cx.program.by_symptom(Symptom::OpenFigures, &step_loop) {
-            if was_seen_to_add(cx, holdings, &answer.blame) {
-                answer.basis = whyoom_blame::Basis::Observed;
-            }
-            cx.adopt(&mut finding, answer);
+        if let Some(answer) = cx.program.by_symptom(Symptom::OpenFigures, &step_loop) {
+            adopt(cx, &mut finding, holdings, answer);
         }
     }
     amend(&mut finding, |leak| leak.only_nodes = leak.kind == Kind::Graph);
@@ -106,12 +103,25 @@ pub(crate) fn of_objects(cx: &Context, holdings: &Holdings, census: &Census) -> 
     finding
 }
 
-/// Whether any part of the holder grew while this line ran. Later lines fill a figure that an earlier one made.
-fn was_seen_to_add(cx: &Context, holdings: &Holdings, line: &Spot) -> bool {
-    let watched = holdings.0.iter().filter_map(|(holding, _)| cx.process.observation_of(&holding.path));
-    let mut frames =
-        watched.flat_map(|seen| seen.growth()).flat_map(|store| cx.process.stacks.frames(store.stack));
-    frames.any(|frame| frame.file == line.file && frame.line == line.line)
+/// Takes over an answer, which is observed if any part of the holder grew while its line ran. Where the line
+/// only sets up a library's container, the one that filled it is kept too.
+fn adopt(cx: &Context, finding: &mut Finding, holdings: &Holdings, mut answer: Answer) {
+    let rival = answer.holder.clone().map(HolderPath::into_history);
+    let paths: Vec<_> = holdings.0.iter().map(|(holding, _)| &holding.path).chain(&rival).collect();
+    if holders::grew_at(cx, &paths, &answer.blame) {
+        answer.basis = whyoom_blame::Basis::Observed;
+    }
+    let stack = holders::observed_store(cx, holdings);
+    let is_set_up = matches!(
+        answer.advice,
+        Advice::RemoveFunctionCache { .. }
+            | Advice::UncacheProperty { .. }
+            | Advice::RestartLoader
+            | Advice::ReadTeeTogether
+    );
+    let grew_at = stack.iter().find(|frame| frame.user).filter(|_| is_set_up);
+    amend(finding, |leak| leak.grew_at = grew_at.map(|frame| cx.line(frame)));
+    cx.adopt(finding, answer);
 }
 
 /// A stack of the line that made most of a holder's arrays, images or objects, if one line did.
@@ -184,7 +194,7 @@ fn held(
         }
         _ => holders::contents(main).map(|contents| Contents { step, ..contents }),
     };
-    answer.into_iter().for_each(|answer| cx.adopt(&mut finding, answer));
+    answer.into_iter().for_each(|answer| adopt(cx, &mut finding, holdings, answer));
     finding
 }
 

@@ -47,6 +47,8 @@ pub struct Leak {
     /// Set if that package has a setting for this holder.
     pub buffer: Option<Buffer>,
     pub owner: Option<Owner>,
+    /// Where it was seen to grow, if the blamed line only sets it up.
+    pub grew_at: Option<crate::Line>,
     /// The holder's own limit, at which it will not fit.
     pub limit: Option<Limit>,
     /// Whether the memory came back once the loop had ended.
