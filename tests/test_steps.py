@@ -71,6 +71,18 @@ PROGRAMS = {
         """,
         [("evaluation", 40, 1)],
     ),
+    "a loss that maps a function over its classes": (
+        """
+        def loss_of(output):
+            parts = list(map(lambda column: (output[:, column] * 2).sum(), range(4)))
+            return torch.stack(parts).sum()
+
+        for (batch,) in tqdm.tqdm(iter(loader), disable=None):
+            loss_of(model(batch)).backward()
+            adam.step()
+        """,
+        [("training", 10, 1)],
+    ),
     "one name for both loops": (
         """
         for _ in range(2):

@@ -28,6 +28,7 @@ mod parts;
 mod program;
 mod question;
 mod queues;
+mod rare_size;
 mod records;
 mod reduction;
 mod retained;

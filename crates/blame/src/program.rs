@@ -209,6 +209,11 @@ impl Program {
         stack.iter().filter_map(|frame| project.statement_at(&frame.file, frame.line)).any(is_there)
     }
 
+    /// Where a rare branch sets a size that this line then makes a tensor of.
+    pub fn rare_size(&self, frame: &Frame) -> Option<Spot> {
+        crate::rare_size::assignment(self.project().statement_at(&frame.file, frame.line)?).map(Spot::of)
+    }
+
     pub fn is_loop_header(&self, frame: &Frame) -> bool {
         self.project().statement_at(&frame.file, frame.line).is_some_and(|it| it.is(Kind::For))
     }

@@ -81,6 +81,8 @@ pub struct Place {
     pub(crate) in_closure: bool,
     /// Whether it is somewhere that one such call comes to many times, like a loop in `forward`.
     pub(crate) in_inner_loop: bool,
+    /// It is under a `map` or the like, within the turn of a written loop.
+    pub(crate) in_callback: bool,
     /// A loader is making one of a batch's samples.
     pub(crate) in_sample: bool,
     /// A loader is shuffling, which is no sign of a turn.

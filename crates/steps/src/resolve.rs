@@ -186,6 +186,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
             };
             // Within a written loop, `map` and its like are details of that loop's turn.
             let is_detail = written.form == LoopForm::Native && !(self.place.loops.is_empty() && frame.user);
+            self.place.in_callback |= ours && is_detail;
             if ours && !is_detail {
                 // A function of that name that nothing repeats may well be the program's main loop.
                 let is_repeated = written.in_method || !self.place.loops.is_empty();

@@ -217,3 +217,19 @@ fn a_slice_of_a_table_of_embeddings_has_two_dimensions() {
     assert_eq!(patched("Embedding(900, 8)"), Some(vec![chunked.into()]));
     assert_eq!(patched("Conv1d(1, 96, 8)"), None);
 }
+
+#[test]
+fn a_size_is_traced_to_a_branch_only_if_that_is_rare_and_replaces_a_usual_value() {
+    let line = |usual: &str, test: &str| {
+        let text = format!(
+            "import random, torch\ndef batch(step, long):\n    {usual}\n    if {test}:\n        length = 80\n    \
+             rows = length + 1\n    return torch.zeros(rows, 8)\n"
+        );
+        program(&text).rare_size(&stack(&text, &["zeros"])[0]).map(|spot| spot.line)
+    };
+    assert_eq!(
+        [line("length = 8", "step % 25 == 0"), line("length = 8", "random.random() < 0.1")],
+        [Some(5); 2]
+    );
+    assert_eq!([line("length = 8", "long"), line("pass", "step % 25 == 0")], [None; 2]);
+}

@@ -2,7 +2,7 @@
 //! and so gets its own copy of the page.
 
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Holding, HostSample, Link};
+use whyoom_evidence::{Bytes, Holding, HostSample, Link, Step};
 
 use crate::context::{Context, Results};
 use crate::thresholds::{SLOW_HOST_GROWTH, scale, total};
@@ -16,6 +16,8 @@ const BESIDE_DATASET: Bytes = 3;
 /// With no growth to go by, the dataset's objects must be this part of what was copied, and that must be this much.
 const DATASET_SHARE: f64 = 0.75;
 const COPIED_AT_ONCE: Bytes = 48 * MIB;
+/// A trend leaves out the first batches, which are too much of a worker that makes no more than these.
+const FEW_BATCHES: Step = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct WorkerCopy {
@@ -41,6 +43,14 @@ fn copied_at_once(cx: &Context) -> Option<Bytes> {
     first.private_dirty?.checked_sub(grown).filter(|&bytes| bytes >= COPIED_AT_ONCE)
 }
 
+/// What a worker of too few batches for a trend had copied from its start to its end, if each batch added to that.
+fn copied_in_few_batches(copied: &[(Step, Bytes)]) -> Option<Bytes> {
+    let ((_, first), (batches, last)) = (*copied.first()?, *copied.last()?);
+    let always_rises = copied.is_sorted_by(|earlier, later| earlier.1 < later.1);
+    last.checked_sub(first)
+        .filter(|&bytes| batches <= FEW_BATCHES && always_rises && bytes >= SLOW_HOST_GROWTH)
+}
+
 fn examine(cx: &Context) -> Option<Finding> {
     let samples = Some(&cx.process.host).filter(|_| cx.process.worker && cx.process.forked)?;
     // Pages that become private without the worker growing are ones that it already had.
@@ -48,11 +58,14 @@ fn examine(cx: &Context) -> Option<Finding> {
     let copied = samples.iter().filter_map(|sample| {
         Some((sample.step, sample.private_dirty?.saturating_add(offset - sample.anonymous)))
     });
-    let trend = trend::of_samples(copied)
+    let copied: Vec<_> = copied.collect();
+    let trend = trend::of_samples(copied.iter().copied())
         .filter(|trend| trend.shape != Shape::Sawtooth && trend.bytes >= SLOW_HOST_GROWTH);
     let (bytes, least_objects) = match trend {
         Some(trend) => (trend.bytes, trend.bytes / BESIDE_DATASET),
-        None => copied_at_once(cx).map(|bytes| (bytes, scale(bytes, DATASET_SHARE)))?,
+        None => copied_at_once(cx)
+            .or_else(|| copied_in_few_batches(&copied))
+            .map(|bytes| (bytes, scale(bytes, DATASET_SHARE)))?,
     };
 
     let census = cx.censuses.last().copied().or_else(|| cx.parent()?.censuses.last())?;
@@ -89,6 +102,15 @@ fn examine(cx: &Context) -> Option<Finding> {
 mod tests {
     use super::*;
     use crate::fixtures::Recording;
+
+    #[test]
+    fn a_worker_of_few_batches_has_copied_what_each_of_them_added() {
+        let copied = |levels: &[Bytes]| {
+            copied_in_few_batches(&Vec::from_iter((0..).zip(levels.iter().map(|it| it * MIB))))
+        };
+        assert_eq!(copied(&[5, 11, 16, 19, 23]), Some(18 * MIB));
+        assert_eq!([copied(&[5, 23, 23, 23]), copied(&[5, 6, 7, 8])], [None; 2]);
+    }
 
     #[test]
     fn a_worker_of_one_batch_has_copied_what_it_owns_beyond_its_growth() {

@@ -60,8 +60,9 @@ fn shortened(path: &HolderPath, length: usize) -> HolderPath {
 /// The paths to watch beside a holding's own.
 fn beside(holding: &Holding) -> impl Iterator<Item = HolderPath> {
     let links = &holding.path.links;
-    let is_outer = |&length: &usize| links[length - 1] == Link::Item && holding.counts.get(length) > Some(&1);
-    let outer = (1..links.len()).find(is_outer).map(|length| shortened(&holding.path, length));
+    let outer = (1..links.len())
+        .find(|&length| links[length - 1] == Link::Item)
+        .map(|length| shortened(&holding.path, length));
     // What lasts from step to step is more often a field than a variable.
     let mut rivals = holding.rivals.clone();
     rivals.sort_by_key(|rival| rival.links.iter().all(|link| *link == Link::Graph));

@@ -22,6 +22,7 @@ pub fn words(spike: &Spike, subject: &Subject) -> Words {
             Origin::OtherCode => "this is not part of the usual step",
             Origin::Collection(_) => "all that an evaluation has collected is copied here",
             Origin::LargeInput => "an unusually large input enters here",
+            Origin::RareSize => "a rare branch sets the size here",
         }
         .into(),
         advice: advice(spike, subject),
@@ -101,6 +102,7 @@ fn advice(spike: &Spike, subject: &Subject) -> String {
         }
         (Origin::OtherCode, None) => subject.advice_or("do this in smaller pieces"),
         (Origin::Collection(buffer), _) => super::leak::library_setting(buffer).into(),
+        (Origin::RareSize, _) => "lower this size, or make the batch smaller when it is used".into(),
         (Origin::LargeInput, Some(_)) => "cap the size of a batch, and split any that is larger".into(),
         (Origin::LargeInput, None) => {
             "cap the size of a sample by truncating, cropping or dropping it, or batch by total size rather than by count"

@@ -175,6 +175,13 @@ impl Counter {
         }
         let mut turned = match moved {
             Move::Back { depth, in_callee: false } => Some((usize::from(depth), Sign::Certain)),
+            // A loss may call one function for each class or sample, between its step's two passes.
+            Move::Back { depth, in_callee: true }
+                if place.in_callback
+                    && thread.turns.get(usize::from(depth)).is_some_and(|it| tally.awaits_backward(it)) =>
+            {
+                None
+            }
             Move::Back { depth, in_callee: true } => Some((usize::from(depth), Sign::Likely)),
             _ => None,
         };

@@ -169,6 +169,13 @@ impl Tally {
         }
     }
 
+    /// Whether this turn of a loop that trains has had its forward pass, and not yet its backward one.
+    pub fn awaits_backward(&self, turn: &Turn) -> bool {
+        let found = &self.loops[turn.id.0];
+        turn.done & (bit(Activity::Forward) | bit(Activity::Backward)) == bit(Activity::Forward)
+            && (found.counts.backward > 0 || found.is(LoopTrait::CallsBackward))
+    }
+
     /// Whether a loop's turns could be steps, or decide which are.
     pub fn matters(&self, id: LoopId) -> bool {
         self.habits[id.0].has_work || self.clock.choice.is_plain()

@@ -1,5 +1,6 @@
 //! The rules by which growth is not a leak. The first that applies decides.
 
+use whyoom_blame::Advice;
 use whyoom_blame::Fault;
 use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Step};
 
@@ -8,6 +9,7 @@ use super::candidates::{Candidate, SiteGrowth};
 use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, scale, share, total};
 use crate::trend::{self, Shape, Trend};
+use crate::{Basis, Finding};
 use crate::{Cause, attached, holders};
 
 /// Growth that raises the whole memory by less than this part of itself takes the place of something else.
@@ -77,7 +79,7 @@ pub(super) struct Growth<'a> {
     pub memory: &'a Memory,
     pub candidate: &'a Candidate<'a>,
     pub all: &'a [Candidate<'a>],
-    pub cause: Cause,
+    pub finding: &'a Finding,
     pub trend: Trend,
     pub limit: Option<Limit>,
 }
@@ -137,7 +139,7 @@ impl Growth<'_> {
         let is_used = |part: &&SiteGrowth| share(part.site.freed_by_backward, part.site.total) >= FREED_SHARE;
         let used = total(self.candidate.sites.iter().filter(is_used).map(|part| part.trend.bytes));
         let enough = if self.trend.shape == Shape::Sawtooth { USED_SHARE_IF_RELEASED } else { USED_SHARE };
-        self.cause == Cause::Graph && share(used, self.candidate.bytes()) >= enough
+        self.finding.cause() == Cause::Graph && share(used, self.candidate.bytes()) >= enough
     }
 
     /// Nobody means to collect history, garbage or the variables of calls that failed, so those are leaks even if
@@ -147,10 +149,15 @@ impl Growth<'_> {
             main.path.links.contains(&Link::Attribute("__traceback__".into()))
                 && !self.cx.program.trims(&main.path)
         };
-        let least = match self.cause {
-            // The largest part may be of another call's history, which no census saw.
-            Cause::Graph if self.major_sites().any(|it| it.steps_held >= COLLECTING_STEPS) => return true,
-            Cause::Graph => COLLECTING_STEPS,
+        let least = match self.finding.cause() {
+            // The largest part may be of another call's history, which no census saw, or saw only early in a short loop.
+            Cause::Graph => {
+                return self.trend.shape == Shape::Growing
+                    || self.major_sites().any(|it| it.steps_held >= COLLECTING_STEPS)
+                    || self.is_seen_to_chain()
+                        && self.trend.shape == Shape::Sawtooth
+                        && self.steps_grown() >= COLLECTING_STEPS;
+            }
             Cause::Retained
                 if self.limit.is_none()
                     && self.trend.shape == Shape::Levelled
@@ -166,6 +173,12 @@ impl Growth<'_> {
             _ => return false,
         };
         self.trend.shape == Shape::Growing || self.steps_held() >= least
+    }
+
+    /// Whether a line that adds one history to another was seen to change the holder.
+    fn is_seen_to_chain(&self) -> bool {
+        self.finding.blame.as_ref().is_some_and(|it| it.basis == Basis::Observed)
+            && matches!(self.finding.advice, Some(Advice::DetachFolded { .. } | Advice::DetachStored { .. }))
     }
 
     fn is_latest_result(&self) -> bool {
@@ -191,7 +204,8 @@ impl Growth<'_> {
                     .all(|point| point.value <= site.largest.saturating_mul(SCRATCH_TENSORS))
                 && self.cx.frame_of(site.stack).is_some_and(|frame| self.cx.program.starts_blank(frame))
         };
-        self.cause == Cause::Retained && self.candidate.sites.iter().all(|part| is_scratch(part.site))
+        self.finding.cause() == Cause::Retained
+            && self.candidate.sites.iter().all(|part| is_scratch(part.site))
     }
 
     fn follows_parameters(&self) -> bool {
@@ -209,7 +223,7 @@ impl Growth<'_> {
             total(census.holdings.iter().flat_map(|it| &it.blocks).map(|block| block.parameters))
         };
         let [first, .., last] = &self.cx.censuses[..] else { return false };
-        self.cause == Cause::Retained
+        self.finding.cause() == Cause::Retained
             && self.candidate.holder.main().is_some_and(is_for_a_parameter)
             && parameters(last) <= parameters(first)
             && self.trend.bytes <= parameters(last).saturating_mul(STATE_PER_PARAMETER)
@@ -230,7 +244,10 @@ impl Growth<'_> {
         let loops: Vec<&Phase> =
             self.major_sites().map(|part| self.cx.phase(part.site.phase)).collect::<Option<_>>()?;
         let ran_once = loops.iter().all(|it| it.kind != PhaseKind::Training && it.passes <= 1);
-        loops.into_iter().max_by_key(|it| it.last_step).filter(|_| ran_once && self.cause != Cause::View)
+        loops
+            .into_iter()
+            .max_by_key(|it| it.last_step)
+            .filter(|_| ran_once && self.finding.cause() != Cause::View)
     }
 
     /// Such a loop prepared data if one that does as much, or more, came after it and ran for a while.

@@ -136,8 +136,7 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
         amend(&mut finding, |leak| {
             (leak.limit, leak.released_later) = (limit.filter(|limit| !limit.fits), candidate.was_released());
         });
-        let growth =
-            harmless::Growth { cx, memory, candidate, all: &all, cause: finding.cause(), trend, limit };
+        let growth = harmless::Growth { cx, memory, candidate, all: &all, finding: &finding, trend, limit };
         match growth.harmless() {
             Some(reason) => results.notes.extend(note(&finding, reason)),
             None => merge(cx, &mut leaks, finding, trend),

@@ -14,10 +14,10 @@ fn harmless(recording: Recording) -> Option<Harmless> {
     let (process, program) = (&run.processes[0], Program::of(&run));
     let (cx, memory) = (Context::new(&run, process, &program), &process.memories[0]);
     let all = candidates(&cx, memory);
-    let cause = holder::of_tensors(&cx, memory, &all[0]).cause();
+    let finding = &holder::of_tensors(&cx, memory, &all[0]);
     let (candidate, trend) = (&all[0], all[0].trend());
     let limit = Limit::of(None, &candidate.holder, holders::block_bytes, trend.bytes, room(&cx, memory));
-    harmless::Growth { cx: &cx, memory, candidate, all: &all, cause, trend, limit }.harmless()
+    harmless::Growth { cx: &cx, memory, candidate, all: &all, finding, trend, limit }.harmless()
 }
 
 /// A list in which the census found `blocks` tensors.
@@ -422,4 +422,19 @@ for epoch in range(epochs):
     assert!(is_patched(8, 4, ended) && is_patched(8, 1, stopped));
     // Here each epoch is a step.
     assert!(is_patched(7, 1, ended));
+}
+
+#[test]
+fn a_history_that_a_census_saw_early_in_a_short_loop_is_a_leak_if_it_was_seen_to_be_chained() {
+    let source = "for batch in loader:\n    loss = model(batch)\n    kept += loss\n";
+    let short_loop = |is_seen: bool| {
+        let mut recording =
+            as_history(list(Recording::training(200).with_source(source), 2, |step| step % 8));
+        let holder = recording.process().censuses[0].holdings[0].path.clone();
+        if is_seen {
+            observe(&mut recording, holder, Change::Replaced, 3);
+        }
+        harmless(recording)
+    };
+    assert_eq!([true, false].map(short_loop), [None, Some(Harmless::ShortLived)]);
 }

@@ -89,6 +89,8 @@ pub enum Origin {
     OtherCode,
     /// The usual code, given something larger.
     LargeInput,
+    /// The same, where a rare branch sets the size.
+    RareSize,
     /// A library joins or copies its own collection.
     Collection(Buffer),
 }

@@ -137,9 +137,16 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         .map(|answer| (answer.advice, answer.patch))
         .unzip();
     spike.builds_history |= has_history;
+    let mut allocated_at = cx.line_of(stack);
+    if let Some(frame) = first_odd.filter(|_| spike.origin == Origin::LargeInput && advice.is_none())
+        && let Some(spot) = cx.program.rare_size(frame)
+    {
+        (spike.origin, blame, allocated_at) =
+            (Origin::RareSize, Some(cx.blame_spot(&spot)), Some(cx.line(frame)));
+    }
     Finding {
         bytes: Some(spike.peak.saturating_sub(spike.usual_peak)),
-        allocated_at: cx.line_of(stack),
+        allocated_at,
         blame,
         advice,
         patch: patch.flatten(),
