@@ -289,3 +289,22 @@ def test_descriptors_running_out_is_a_finding_however_small(shop):
     """
     finding = shop.diagnose(program).report["findings"][0]
     assert finding["holder"] == "labels[*]" and "file descriptor" in " ".join(finding["details"])
+
+
+def test_closed_figures_are_garbage_and_no_leak_of_their_library(shop):
+    program = """
+    import gc, io, matplotlib, torch
+    matplotlib.use("Agg")
+    import matplotlib.pyplot as plt
+
+    gc.disable()
+    model = torch.nn.Linear(4, 4)
+    for step in range(24):
+        model(torch.ones(4)).sum().backward()
+        figure = plt.figure(figsize=(10, 10))
+        figure.savefig(io.BytesIO(), format="raw")
+        plt.close(figure)
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert finding["cause"] == "cycle" and "closed figures" in finding["holder"]
+    assert "+    gc.collect()" in finding["patch"]

@@ -99,3 +99,23 @@ def test_a_passing_array_neither_hides_a_leak_nor_is_blamed_for_it(shop):
             time.sleep(0.01)
     """
     assert [finding["holder"] for finding in shop.diagnose(program).report["findings"]] == ["log[*]"]
+
+
+def test_a_long_sample_is_blamed_where_it_is_loaded_though_that_is_a_step_ahead(shop):
+    program = """
+    import itertools, torch
+
+    class Texts(torch.utils.data.Dataset):
+        def __len__(self):
+            return 30
+
+        def __getitem__(self, index):
+            return torch.ones(4000 if index == 17 else 40, 8)
+
+    model = torch.nn.Linear(8, 4096)
+    for batch, upcoming in itertools.pairwise(torch.utils.data.DataLoader(Texts())):
+        model(batch).tanh().sum().backward()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    line = (shop.folder / "train.py").read_text().splitlines()[finding["blame"]["line"] - 1]
+    assert finding["cause"] == "spike" and "4000" in line

@@ -202,6 +202,7 @@ pub enum Advice {
         handler: String,
     },
     CloseFigure,
+    CollectFigures,
     // Autograd history.
     DetachStored {
         container: String,

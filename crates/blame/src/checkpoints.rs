@@ -19,11 +19,23 @@ pub(crate) fn is_loaded<'a>(binding: Node<'a>) -> bool {
 }
 
 pub(crate) fn in_variable<'a>(seen: &Seen<'a>, variable: Node<'a>) -> Option<Culprit<'a>> {
-    let in_use = variable.reads().into_iter().any(|read| seen.is_in_step(read) && !seen.is_in_step(variable));
+    // An object may have been given all of it. A library calls some methods out of sight.
+    let is_ongoing = |read: &Node<'a>| {
+        let is_hook = |def: Node| def.name() != "__init__" && def.callers().is_empty();
+        read.may_run() && (seen.is_for_steps(*read) || read.function().is_some_and(is_hook))
+    };
+    let fields = seen.project.stores().filter(|it| it.place.is_own_attribute() && it.value.is(Kind::Name));
+    let fields: Vec<_> = fields.filter(|it| it.value.identities().contains(&variable)).collect();
+    let in_use = !seen.is_in_step(variable)
+        && (variable.reads().into_iter().any(|read| seen.is_in_step(read))
+            || fields.iter().flat_map(|it| it.place.reads()).any(|read| is_ongoing(&read)));
     let advice = Advice::DeleteCheckpoint { variable: variable.name().into() };
     let culprit = Culprit::of_rule(checkpoint_kept::finding(variable), advice);
     let edits = || sight::reads_of_value(variable).and_then(|reads| cleared(variable, &reads));
-    (!in_use).then(|| Culprit { edits: culprit.edits.clone().or_else(edits), ..culprit })
+    (!in_use).then(|| Culprit {
+        edits: culprit.edits.clone().or_else(edits).filter(|_| fields.is_empty()),
+        ..culprit
+    })
 }
 
 /// In a cache, a table or an attribute.

@@ -3,7 +3,7 @@
 
 use whyoom_evidence::{Registry, Root};
 use whyoom_knowledge::api::{HOOK_REGISTRARS, REGISTRATIONS};
-use whyoom_rules::rules::{cached_method, cycled_loader, figure_not_closed, hook_in_loop};
+use whyoom_rules::rules::{cached_method, cycled_loader, figure_not_closed, graph_kept, hook_in_loop};
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
@@ -108,6 +108,33 @@ pub(crate) fn open_figure<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
         Some(edits)
     });
     Some(Culprit::new(call, Advice::CloseFigure, edits))
+}
+
+/// The last `plt.close` after the line that drew. A figure that a variable still has goes at the next collection.
+pub(crate) fn closed_figure<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
+    let closing = |line: &Node<'a>| {
+        let closes = line.scope().calls(&["close"]).into_iter();
+        closes
+            .filter(|it| it.comes_from(&["matplotlib"]) && it.scope() == line.scope() && line.precedes(*it))
+            .max()
+    };
+    let call = seen.allocating.first()?.iter().find_map(closing)?;
+    // A figure with little in it is too small for a census to name its holder.
+    let figures = figure_not_closed::figures(seen.project);
+    let mut collected =
+        seen.project.stores().filter(|it| it.how != How::Set).flat_map(|it| graph_kept::items(it.value));
+    let is_figure = |it: Node<'a>| {
+        let mut values = it.identities().into_iter().filter_map(Node::given);
+        it.is(Kind::Name) && values.any(|from| figures.contains(&from.node))
+    };
+    if collected.any(is_figure) {
+        return None;
+    }
+    let edits = call.importing("gc").and_then(|(gc, mut edits)| {
+        edits.push(call.statement().followed_by(&format!("{gc}.collect()"))?);
+        Some(edits)
+    });
+    Some(Culprit::new(call, Advice::CollectFigures, edits))
 }
 
 /// A method or closure that is registered with `atexit` for every new object.

@@ -61,6 +61,8 @@ pub struct Question<'a> {
 pub enum Symptom<'a> {
     CudaInDataset,
     OpenFigures,
+    /// The stack drew on a canvas that has not been freed.
+    ClosedFigures,
     Profiler,
     EvaluationWithGrad,
     /// One line made a peak, at which the running code had these tensors.

@@ -101,6 +101,7 @@ fn autocast_cache<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
 pub(crate) fn culprit<'a>(seen: &Seen<'a>, symptom: Symptom) -> Option<Culprit<'a>> {
     match symptom {
         Symptom::OpenFigures => library::open_figure(seen),
+        Symptom::ClosedFigures => library::closed_figure(seen),
         Symptom::CudaInDataset => {
             let found = Shortlist::of(
                 Rule::CudaInDataset.find(seen.project).into_iter().filter(|it| it.at.may_run()),

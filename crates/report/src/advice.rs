@@ -59,6 +59,7 @@ pub fn label(advice: &Advice) -> &'static str {
         EndHandlerWithStage { .. } => "registered here, and now the only way to that model",
         UnregisterExitHandler { .. } => "registered here, and kept until the program exits",
         CloseFigure => "pyplot keeps this figure until it is closed",
+        CollectFigures => "a closed figure is a reference cycle, and keeps its canvas",
         DetachStored { .. } | DetachCollected => "stored here, with its autograd history",
         DetachFolded { .. } | BackwardEachStep { .. } => "each step's graph is chained on here",
         DetachState { .. } => "carried into the next step here, with its history",
@@ -225,6 +226,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         UnregisterExitHandler { handler } =>
             format!("call {} once the object is done with", code(&format!("atexit.unregister({handler})"))),
         CloseFigure => "call `plt.close(figure)` once it is saved; only the garbage collector then frees it".into(),
+        CollectFigures => "call `gc.collect()` once the figures are closed, or draw into the same figure each time".into(),
         DetachStored { container } => format!("detach what is stored in {}, {DETACH}", code(container)),
         DetachFolded { total } => format!("detach what is folded into {}, {DETACH}", code(total)),
         DetachCollected => "detach each value that this collects, or compute them under `torch.no_grad()`".into(),

@@ -233,3 +233,16 @@ fn a_size_is_traced_to_a_branch_only_if_that_is_rare_and_replaces_a_usual_value(
     );
     assert_eq!([line("length = 8", "long"), line("pass", "step % 25 == 0")], [None; 2]);
 }
+
+#[test]
+fn closed_figures_are_collected_unless_the_program_keeps_them() {
+    let patched = |rest: &str| {
+        let text = format!(
+            "import matplotlib.pyplot as plt\nkept = []\nfor x in loader:\n    figure, axes = plt.subplots()\n    \
+             figure.savefig(name)\n    plt.close(figure)\n    {rest}\n"
+        );
+        added(&text, Symptom::ClosedFigures, &["savefig"])
+    };
+    assert_eq!(patched("kept.append(x)").unwrap(), ["import gc", "gc.collect()"]);
+    assert_eq!(patched("kept.append((x, figure))"), None);
+}

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 
 use whyoom_blame::Symptom;
 use whyoom_evidence::units::MIB;
-use whyoom_evidence::{Bytes, Device, Holding, HostSample, Step};
+use whyoom_evidence::{Bytes, Device, Holding, HostSample, Root, Step};
 use whyoom_knowledge::frameworks::settings::NO_KERNEL_CACHE;
-use whyoom_knowledge::frameworks::usage::calls;
-use whyoom_knowledge::objects::libraries::keeps_plans;
+use whyoom_knowledge::frameworks::usage::{self, calls};
+use whyoom_knowledge::objects::libraries::{keeps_plans, makes_canvases};
 
 use super::heap_fragmentation;
+use super::leak::{Kind, Leak};
 use crate::context::Context;
 use crate::thresholds::{RARE_EVERY, WARM_UP, scale, share, total};
 use crate::trend::Trend;
@@ -76,7 +77,11 @@ pub(crate) fn explain(cx: &Context, trend: &Trend, in_use: Bytes, free: Bytes) -
     } else if comes_with_rare_shapes(cx, trend) {
         None
     } else if share(in_use, trend.bytes) >= MAIN_SHARE {
-        Some(library(cx, trend).unwrap_or_else(|| finding(cx, Native::UnknownLibrary, None)))
+        Some(
+            closed_figures(cx)
+                .or_else(|| library(cx, trend))
+                .unwrap_or_else(|| finding(cx, Native::UnknownLibrary, None)),
+        )
     } else if has_no_totals
         && share(total(cx.process.native.iter().map(|site| site.bytes)), trend.bytes) >= SAMPLED_ALONE_SHARE
     {
@@ -147,6 +152,24 @@ fn kernel_cache(cx: &Context) -> Finding {
         settings: NO_KERNEL_CACHE.into(),
         ..finding(cx, Native::KernelCache, Some(Holder::KernelCache))
     }
+}
+
+/// Canvases that pile up though the program closes their figures, and keeps none.
+fn closed_figures(cx: &Context) -> Option<Finding> {
+    let site = cx.process.native.first().filter(|site| makes_canvases(&site.library))?;
+    let holdings = cx.censuses.iter().flat_map(|census| &census.holdings);
+    if holdings.filter(|it| !matches!(it.path.root, Root::Cycle { .. })).any(usage::has_figures) {
+        return None;
+    }
+    let leak = Leak { kind: Kind::Cycle, ..Leak::default() };
+    let mut finding = Finding {
+        holder: Some(Holder::ClosedFigures),
+        allocated_at: cx.line_of(site.stack),
+        certain: true,
+        ..cx.finding(leak, MemoryId::Host)
+    };
+    cx.adopt(&mut finding, cx.program.by_symptom(Symptom::ClosedFigures, &cx.frames(site.stack))?);
+    Some(finding)
 }
 
 fn library(cx: &Context, trend: &Trend) -> Option<Finding> {

@@ -129,6 +129,8 @@ pub enum Holder {
     Hidden(HiddenHolder),
     /// Matplotlib's table of them.
     OpenFigures,
+    /// Matplotlib's, until the collector comes to them.
+    ClosedFigures,
     Profiler,
     /// oneDNN's.
     KernelCache,

@@ -59,6 +59,11 @@ pub fn is_open_figure(holding: &Holding) -> bool {
         && holding.types.iter().any(|name| name == "Gcf")
 }
 
+/// Whether a holding is reached through several of matplotlib's figures.
+pub fn has_figures(holding: &Holding) -> bool {
+    holding.types.iter().zip(&holding.counts).any(|(name, &count)| name == "Figure" && count > 1)
+}
+
 /// Whether one object of this type can grow without end.
 pub fn is_buffer(type_name: &str) -> bool {
     ["_io.BytesIO", "array.array", "bytearray", "bytes", "str"].contains(&type_name)

@@ -62,6 +62,11 @@ pub fn keeps_plans(name: &str) -> bool {
         .any(|start| name.starts_with(start))
 }
 
+/// Whether this library allocates the canvases of matplotlib's figures.
+pub fn makes_canvases(name: &str) -> bool {
+    name.starts_with("_backend_agg.")
+}
+
 /// The libraries for which PyTorch takes workspaces from its own allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Workspace {

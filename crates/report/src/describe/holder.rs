@@ -20,6 +20,7 @@ pub fn holder(holder: &Holder, names: &Names) -> String {
             "a cycle between a tensor and its own autograd node, made by saved-tensor hooks"
         }
         Holder::OpenFigures => "matplotlib's open figures (matplotlib._pylab_helpers.Gcf.figs)",
+        Holder::ClosedFigures => "matplotlib's closed figures, which wait for the garbage collector",
         Holder::Profiler => "PyTorch's profiler, which is recording every operator",
         Holder::KernelCache => "oneDNN's cache of kernels (libtorch_cpu.so)",
         Holder::NoObject => "<no Python object>",

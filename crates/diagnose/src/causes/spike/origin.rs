@@ -60,7 +60,10 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         // A block that every step has is first seen, and so largest, in its loop's first step.
         let may_be_usual = site.largest_step == site.first_step
             && site.largest.saturating_mul(site.active_steps) <= site.total;
-        site.largest_step == spike.when.step
+        // Accelerate's and Lightning's loaders fetch a batch ahead.
+        let is_ahead = site.largest_step.saturating_add(1) == spike.when.step
+            && cx.is_doing(site.stack, Activity::NextBatch);
+        (site.largest_step == spike.when.step || is_ahead)
             && !may_be_usual
             && site.largest as f64
                 >= ODD_SIZE
@@ -72,8 +75,11 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         true => cx.calls_into_model(site.stack).pop().map(|(_, frame)| frame),
         false => cx.frame_of(site.stack),
     };
-    let first_odd =
-        sites().filter(is_usual).filter(is_odd).min_by_key(|site| site.largest_order).and_then(entry);
+    let first_odd = sites()
+        .filter(is_usual)
+        .filter(is_odd)
+        .min_by_key(|site| (site.largest_step, site.largest_order))
+        .and_then(entry);
     // With nothing larger than usual, it is a rare branch inside the model.
     let is_rare = |frame: &&Frame| !usual_lines.contains(frame);
     let inside: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();
