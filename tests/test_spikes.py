@@ -117,5 +117,19 @@ def test_a_long_sample_is_blamed_where_it_is_loaded_though_that_is_a_step_ahead(
         model(batch).tanh().sum().backward()
     """
     [finding] = shop.diagnose(program).report["findings"]
-    line = (shop.folder / "train.py").read_text().splitlines()[finding["blame"]["line"] - 1]
-    assert finding["cause"] == "spike" and "4000" in line
+    assert finding["cause"] == "spike" and "4000" in shop.line(finding["blame"])
+
+
+def test_a_rare_line_that_enlarges_the_input_is_blamed(shop):
+    program = """
+    import torch
+
+    model = torch.nn.Conv1d(8, 2048, 1)
+    for step in range(30):
+        batch = torch.ones(2, 8, 64)
+        if step % 10 == 9:
+            batch = torch.nn.functional.interpolate(batch, scale_factor=50)
+        model(batch).tanh().sum().backward()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert finding["cause"] == "spike" and "interpolate" in shop.line(finding["blame"])

@@ -486,3 +486,24 @@ def test_stores_through_a_cache_a_future_and_a_cycle_are_observed(shop):
     lines = enumerate((shop.folder / "train.py").read_text().splitlines(), 1)
     expected = {number: "observed" for number, line in lines if line.endswith("# blamed")}
     assert {it["blame"]["line"]: it["blame_basis"] for it in findings} == expected
+
+
+def test_a_chain_of_rare_copies_is_a_leak_across_training_loops(shop):
+    program = """
+    import copy
+
+    def train(step):
+        model(torch.ones(8)).sum().backward()
+        if step % 10 == 0:
+            model.target = copy.deepcopy(model)
+
+    model.table = torch.ones(1 << 22)
+    for step in range(12):
+        train(step)
+    for step in range(12, 42):
+        train(step)
+    for step in range(42, 52):
+        train(step)
+    """
+    (finding,) = shop.diagnose(START + program).report["findings"]
+    assert shop.line(finding["blame"]) == "model.target = copy.deepcopy(model)"

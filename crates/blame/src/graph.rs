@@ -103,8 +103,15 @@ fn carrying_stores<'a, 'h>(seen: &Seen<'a>, holder: &'h Holder<'a>) -> Vec<Match
     matching::candidates(seen, holder)
         .into_iter()
         .chain(in_place_updates(seen, holder))
-        .filter(carries)
+        .filter(|found| carries(found) && !is_given_itself(&found.store))
         .collect()
+}
+
+/// `model = model.train()`
+fn is_given_itself(store: &Store<'_>) -> bool {
+    let mut chain =
+        std::iter::successors(Some(store.value), |it| it.receiver().filter(|_| it.is_call(api::SAME_OBJECT)));
+    store.value.is(Kind::Call) && chain.any(|it| it.text() == store.place.text())
 }
 
 fn choose<'a, 'h>(seen: &Seen<'a>, found: Vec<Match<'a, 'h>>) -> Option<Match<'a, 'h>> {

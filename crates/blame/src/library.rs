@@ -3,7 +3,7 @@
 
 use whyoom_evidence::{Registry, Root};
 use whyoom_knowledge::api::{HOOK_REGISTRARS, REGISTRATIONS};
-use whyoom_rules::rules::{cached_method, cycled_loader, figure_not_closed, graph_kept, hook_in_loop};
+use whyoom_rules::rules::{cached_method, cycled_loader, figure_not_closed, hook_in_loop};
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
 
 use crate::advice::{Advice, Culprit};
@@ -119,15 +119,13 @@ pub(crate) fn closed_figure<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
             .max()
     };
     let call = seen.allocating.first()?.iter().find_map(closing)?;
-    // A figure with little in it is too small for a census to name its holder.
+    // A figure with little in it, or a view of its canvas, is too small for a census to name its holder.
     let figures = figure_not_closed::figures(seen.project);
-    let mut collected =
-        seen.project.stores().filter(|it| it.how != How::Set).flat_map(|it| graph_kept::items(it.value));
-    let is_figure = |it: Node<'a>| {
-        let mut values = it.identities().into_iter().filter_map(Node::given);
-        it.is(Kind::Name) && values.any(|from| figures.contains(&from.node))
-    };
-    if collected.any(is_figure) {
+    let lasts = |store: &Store| store.how != How::Set || !store.place.is(Kind::Name);
+    let is_of_figure = |store: Store<'a>| store.value.dependencies().iter().any(|it| figures.contains(it));
+    let collects =
+        seen.project.calls_of(&["collect"]).iter().any(|it| it.comes_from(&["gc"]) && it.repeats());
+    if collects || seen.project.stores().filter(lasts).any(is_of_figure) {
         return None;
     }
     let edits = call.importing("gc").and_then(|(gc, mut edits)| {

@@ -144,7 +144,7 @@ pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     stack.filter(|stack| !only_names(stack)).unwrap_or_default()
 }
 
-/// What was seen of the way to this holding. That of a cycle has every line that took one of its objects in hand, and so
+/// What was seen of the way to this holding. That of a cycle has every line that made any of its references, and so
 /// can only confirm a line.
 pub fn observation<'a>(cx: &Context<'a>, holding: &Holding) -> Option<&'a Observation> {
     cx.process.observation_of(&holding.path).filter(|seen| !matches!(seen.holder.root, Root::Cycle { .. }))

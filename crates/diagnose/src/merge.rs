@@ -57,7 +57,7 @@ pub fn workers(found: Vec<(Finding, &Process)>, notes: &mut Vec<Note>) -> Vec<Fi
         finding.workers = siblings.len() as u64;
         if finding.cause() == Cause::WorkerCuda || finding.bytes >= Some(GROWTH) {
             merged.push(finding);
-        } else {
+        } else if finding.growth.is_some() {
             notes.push(slow_growth(&finding));
         }
     }

@@ -305,3 +305,7 @@ pub fn gives_tensors(dotted: &str) -> bool {
             && (name.starts_with(char::is_lowercase) || name.ends_with("Tensor"))
     })
 }
+
+/// Calls that make a tensor, and whose positional arguments are all sizes.
+pub const TAKES_SIZES: Names =
+    &["zeros", "ones", "empty", "rand", "randn", "arange", "randperm", "LongTensor", "FloatTensor", "repeat"];

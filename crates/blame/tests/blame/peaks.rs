@@ -222,8 +222,8 @@ fn a_slice_of_a_table_of_embeddings_has_two_dimensions() {
 fn a_size_is_traced_to_a_branch_only_if_that_is_rare_and_replaces_a_usual_value() {
     let line = |usual: &str, test: &str| {
         let text = format!(
-            "import random, torch\ndef batch(step, long):\n    {usual}\n    if {test}:\n        length = 80\n    \
-             rows = length + 1\n    return torch.zeros(rows, 8)\n"
+            "import random, torch\ndef batch(step, long, gain):\n    {usual}\n    if {test}:\n        length = 80\n        gain = 2\n    \
+             rows = length + 1\n    return torch.zeros(rows, 8) * gain\n"
         );
         program(&text).rare_size(&stack(&text, &["zeros"])[0]).map(|spot| spot.line)
     };
@@ -244,5 +244,9 @@ fn closed_figures_are_collected_unless_the_program_keeps_them() {
         added(&text, Symptom::ClosedFigures, &["savefig"])
     };
     assert_eq!(patched("kept.append(x)").unwrap(), ["import gc", "gc.collect()"]);
-    assert_eq!(patched("kept.append((x, figure))"), None);
+    for rest in
+        ["kept.append((x, figure))", "kept.append(figure.canvas.buffer_rgba())", "import gc; gc.collect()"]
+    {
+        assert_eq!(patched(rest), None, "{rest}");
+    }
 }

@@ -132,9 +132,8 @@ impl Holder {
         if !is_one_line && !self.tally.has_seen_growth() {
             self.pacing.note_miss();
         }
-        // References to a cycle's objects come and go, and a container's items are replaced in every step.
-        let only_gains = self.purpose == Purpose::Beside && !self.route.into_history
-            || matches!(self.route.start, Start::Ring(_));
+        // An outer container's items may be replaced in every step.
+        let only_gains = self.purpose == Purpose::Beside && !self.route.into_history;
         (is_one_line && (!only_gains || change.0 == Change::Added)).then_some(change)
     }
 

@@ -59,12 +59,7 @@ impl<'a, 'py> Measure<'a, 'py> {
     }
 
     fn follow(&mut self, hop: &Hop, object: Object<'py>) -> Option<Object<'py>> {
-        let found = hop.follow(self.gil, object);
-        // A key that is missing has been searched for through the whole dict.
-        if found.is_none() && object.is_dict() {
-            self.visits += object.item_count().unwrap_or(0) as u64;
-        }
-        found
+        hop.follow_counted(self.gil, object, &mut self.visits)
     }
 
     fn walk(&mut self, object: Object<'py>, hops: &[Hop]) {

@@ -155,6 +155,21 @@ impl Hop {
         }
     }
 
+    /// As [`Hop::follow`], and adds to `visits` if a whole dict was searched for a key that is missing.
+    #[inline]
+    pub fn follow_counted<'py>(
+        &self,
+        gil: &'py Gil,
+        object: Object<'py>,
+        visits: &mut u64,
+    ) -> Option<Object<'py>> {
+        let found = self.follow(gil, object);
+        if found.is_none() && object.is_dict() {
+            *visits += object.item_count().unwrap_or(0) as u64;
+        }
+        found
+    }
+
     /// Where any hop but [`Hop::Each`] leads from `object`.
     #[inline]
     pub fn follow<'py>(&self, gil: &'py Gil, object: Object<'py>) -> Option<Object<'py>> {

@@ -138,6 +138,12 @@ fn has_lost_its_name(later: &Sighting, earlier: &Sighting) -> bool {
     })
 }
 
+/// Whether the census came in the middle of a copy, which has both the old and the new for the moment.
+fn is_being_copied(sighting: &Sighting) -> bool {
+    let mut roots = sighting.iter().filter_map(|entry| Some(&entry.0?.path.root));
+    roots.any(|root| matches!(root, Root::Local { function, .. } if function == "deepcopy"))
+}
+
 /// For each stack: what the census that saw most of its blocks found, and the one that saw most before it.
 fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sighting<'a>; 2]> {
     let mut seen: HashMap<StackId, [Sighting; 2]> = HashMap::new();
@@ -153,7 +159,8 @@ fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sightin
         }
         for (stack, sighting) in here {
             let [best, before] = seen.entry(stack).or_default();
-            if bytes_of(&sighting) >= bytes_of(best) && !has_lost_its_name(&sighting, best) {
+            let is_better = bytes_of(&sighting) >= bytes_of(best) && !has_lost_its_name(&sighting, best);
+            if best.is_empty() || !is_being_copied(&sighting) && (is_better || is_being_copied(best)) {
                 *before = std::mem::replace(best, sighting);
             }
         }

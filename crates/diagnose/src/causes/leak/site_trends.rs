@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use whyoom_evidence::{Bytes, Frame, Memory, Site, Step, Track};
 
 use crate::context::Context;
-use crate::thresholds::{scale, share, total};
+use crate::thresholds::{RARE_EVERY, scale, share, total};
 use crate::trend::{self, Shape, Trend};
 
 /// Teeth are getting taller if those of the run's first half reach less than this part of the tallest.
@@ -22,8 +22,10 @@ pub fn site_trends<'a>(cx: &Context, memory: &'a Memory) -> Vec<(&'a Site, Trend
     for (index, site) in memory.sites.iter().enumerate() {
         let has_teeth = trends[index].is_some_and(|trend| trend.shape == Shape::Sawtooth);
         let stays = site.last_step > 0 && site.live.last() > 0;
-        if let Some(line) = cx.frame_of(site.stack).filter(|_| has_teeth || stays) {
-            by_line.entry((line, has_teeth)).or_default().push(index);
+        // What a rare step makes may be replaced only in a later loop, so those stacks all go together.
+        let is_rare = site.last_step > 0 && site.active_steps <= cx.process.steps / RARE_EVERY;
+        if let Some(line) = cx.frame_of(site.stack).filter(|_| has_teeth || stays || is_rare) {
+            by_line.entry((line, has_teeth || is_rare)).or_default().push(index);
         }
     }
     for indices in by_line.into_values().filter(|indices| indices.len() > 1) {

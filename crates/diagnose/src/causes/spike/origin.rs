@@ -12,6 +12,8 @@ use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, share, total};
 use crate::{Finding, holders};
 
+/// The bytes of a float64.
+const WIDEST_ELEMENT: Bytes = 8;
 const FAR_LARGER: i64 = 16;
 /// A stack is part of the usual step if it allocates in at least one step in this many.
 const USUAL_EVERY: u64 = 3;
@@ -56,19 +58,35 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     // Follow the stack from where it leaves the usual step's, for as long as its lines are its own.
     let own = apart.iter().copied().take_while(|frame| !usual_lines.contains(frame));
     let outside_model = own.last().or(apart.first().copied());
-    let is_odd = |site: &&Site| {
+    let is_large = |site: &Site| {
         // A block that every step has is first seen, and so largest, in its loop's first step.
         let may_be_usual = site.largest_step == site.first_step
             && site.largest.saturating_mul(site.active_steps) <= site.total;
-        // Accelerate's and Lightning's loaders fetch a batch ahead.
-        let is_ahead = site.largest_step.saturating_add(1) == spike.when.step
-            && cx.is_doing(site.stack, Activity::NextBatch);
-        (site.largest_step == spike.when.step || is_ahead)
-            && !may_be_usual
-            && site.largest as f64
-                >= ODD_SIZE
-                    * share(site.total - site.largest.min(site.total), site.allocations.saturating_sub(1))
+        let others = share(site.total - site.largest.min(site.total), site.allocations.saturating_sub(1));
+        !may_be_usual && site.largest as f64 >= ODD_SIZE * others
     };
+    // Accelerate's and Lightning's loaders fetch a batch ahead, which then waits for its step.
+    let is_ahead = |site: &Site| {
+        site.largest_step.saturating_add(1) == spike.when.step && cx.is_doing(site.stack, Activity::NextBatch)
+    };
+    let waits = sites().any(|it| is_ahead(it) && is_large(it) && it.live.at(it.largest_step) >= it.largest);
+    let is_odd =
+        |site: &&Site| is_large(site) && (site.largest_step == spike.when.step || waits && is_ahead(site));
+    // A rare line may make the odd input itself, by enlarging the usual one.
+    let makes_input = |site: &&Site| {
+        let is_its_size = |odd: &OddTensor| {
+            odd.odd.model_input
+                && site.largest.checked_rem(odd.odd.shape.elements()) == Some(0)
+                && site.largest <= odd.odd.shape.elements().saturating_mul(WIDEST_ELEMENT)
+        };
+        !is_often(site)
+            && site.first_step > 0
+            && (site.first_step..=site.last_step).contains(&spike.when.step)
+            && cx.frame_of(site.stack).is_some_and(|line| !usual_lines.contains(line))
+            && spike.odd_tensor.as_ref().is_some_and(is_its_size)
+    };
+    let made_at =
+        sites().filter(makes_input).min_by_key(|it| it.largest_order).and_then(|it| cx.frame_of(it.stack));
     let came_in_large = spike.odd_tensor.as_ref().is_some_and(|odd| odd.odd.model_input);
     // If the model was given it, no layer is where it enters.
     let entry = |site: &Site| match came_in_large {
@@ -90,7 +108,7 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         spike.odd_tensor.take_if(|odd| odd.batches().is_none() && !odd.odd.model_input);
     }
     let leaves_at = outside_model.or(branch.filter(|_| spike.odd_tensor.is_none()));
-    let enters_at = first_odd.or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
+    let enters_at = made_at.or(first_odd).or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
 
     spike.origin = match Buffer::handled_by(cx.process.stacks.frames(stack)) {
         Some(buffer) => Origin::Collection(buffer),
