@@ -125,7 +125,10 @@ pub(crate) fn closed_figure<'a>(seen: &Seen<'a>) -> Option<Culprit<'a>> {
     let is_of_figure = |store: Store<'a>| store.value.dependencies().iter().any(|it| figures.contains(it));
     let collects =
         seen.project.calls_of(&["collect"]).iter().any(|it| it.comes_from(&["gc"]) && it.repeats());
-    if collects || seen.project.stores().filter(lasts).any(is_of_figure) {
+    let made_here = figures.iter().filter(|it| it.scope() == call.scope()).count();
+    let closes_all = call.positional(0).is_some_and(|it| it.is(Kind::Text) && it.name() == "all")
+        || call.scope().calls(&["close"]).len() >= made_here;
+    if collects || !closes_all || seen.project.stores().filter(lasts).any(is_of_figure) {
         return None;
     }
     let edits = call.importing("gc").and_then(|(gc, mut edits)| {

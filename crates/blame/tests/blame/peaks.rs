@@ -244,9 +244,12 @@ fn closed_figures_are_collected_unless_the_program_keeps_them() {
         added(&text, Symptom::ClosedFigures, &["savefig"])
     };
     assert_eq!(patched("kept.append(x)").unwrap(), ["import gc", "gc.collect()"]);
-    for rest in
-        ["kept.append((x, figure))", "kept.append(figure.canvas.buffer_rgba())", "import gc; gc.collect()"]
-    {
+    for rest in [
+        "kept.append((x, figure))",
+        "kept.append(figure.canvas.buffer_rgba())",
+        "import gc; gc.collect()",
+        "plt.figure()",
+    ] {
         assert_eq!(patched(rest), None, "{rest}");
     }
 }

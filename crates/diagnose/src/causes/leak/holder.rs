@@ -112,13 +112,12 @@ fn adopt(cx: &Context, finding: &mut Finding, holdings: &Holdings, mut answer: A
         answer.basis = whyoom_blame::Basis::Observed;
     }
     let stack = holders::observed_store(cx, holdings);
-    let is_set_up = matches!(
-        answer.advice,
-        Advice::RemoveFunctionCache { .. }
-            | Advice::UncacheProperty { .. }
-            | Advice::RestartLoader
-            | Advice::ReadTeeTogether
-    );
+    let is_set_up = match answer.advice {
+        Advice::RemoveFunctionCache { .. } | Advice::UncacheProperty { .. } => true,
+        // One line may both make an iterator and read it.
+        Advice::RestartLoader | Advice::ReadTeeTogether => answer.basis == whyoom_blame::Basis::Inferred,
+        _ => false,
+    };
     let grew_at = stack.iter().find(|frame| frame.user).filter(|_| is_set_up);
     amend(finding, |leak| leak.grew_at = grew_at.map(|frame| cx.line(frame)));
     cx.adopt(finding, answer);

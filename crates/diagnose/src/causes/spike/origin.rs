@@ -58,13 +58,6 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     // Follow the stack from where it leaves the usual step's, for as long as its lines are its own.
     let own = apart.iter().copied().take_while(|frame| !usual_lines.contains(frame));
     let outside_model = own.last().or(apart.first().copied());
-    let is_large = |site: &Site| {
-        // A block that every step has is first seen, and so largest, in its loop's first step.
-        let may_be_usual = site.largest_step == site.first_step
-            && site.largest.saturating_mul(site.active_steps) <= site.total;
-        let others = share(site.total - site.largest.min(site.total), site.allocations.saturating_sub(1));
-        !may_be_usual && site.largest as f64 >= ODD_SIZE * others
-    };
     // Accelerate's and Lightning's loaders fetch a batch ahead, which then waits for its step.
     let is_ahead = |site: &Site| {
         site.largest_step.saturating_add(1) == spike.when.step && cx.is_doing(site.stack, Activity::NextBatch)
@@ -74,16 +67,9 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         |site: &&Site| is_large(site) && (site.largest_step == spike.when.step || waits && is_ahead(site));
     // A rare line may make the odd input itself, by enlarging the usual one.
     let makes_input = |site: &&Site| {
-        let is_its_size = |odd: &OddTensor| {
-            odd.odd.model_input
-                && site.largest.checked_rem(odd.odd.shape.elements()) == Some(0)
-                && site.largest <= odd.odd.shape.elements().saturating_mul(WIDEST_ELEMENT)
-        };
         !is_often(site)
-            && site.first_step > 0
-            && (site.first_step..=site.last_step).contains(&spike.when.step)
-            && cx.frame_of(site.stack).is_some_and(|line| !usual_lines.contains(line))
-            && spike.odd_tensor.as_ref().is_some_and(is_its_size)
+            && fits_input(site, &spike)
+            && cx.frame_of(site.stack).is_some_and(|it| !usual_lines.contains(it))
     };
     let made_at =
         sites().filter(makes_input).min_by_key(|it| it.largest_order).and_then(|it| cx.frame_of(it.stack));
@@ -177,6 +163,25 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         certain: true,
         ..cx.finding(spike, memory.device)
     }
+}
+
+/// Whether one of this stack's blocks was much larger than its others.
+fn is_large(site: &Site) -> bool {
+    // A block that every step has is first seen, and so largest, in its loop's first step.
+    let may_be_usual =
+        site.largest_step == site.first_step && site.largest.saturating_mul(site.active_steps) <= site.total;
+    let others = share(site.total - site.largest.min(site.total), site.allocations.saturating_sub(1));
+    !may_be_usual && site.largest as f64 >= ODD_SIZE * others
+}
+
+/// Whether this stack may have made the model's odd input, by its step and its size.
+fn fits_input(site: &Site, spike: &Spike) -> bool {
+    let input = spike.odd_tensor.as_ref().filter(|odd| odd.odd.model_input);
+    let is_its_size =
+        |elements: u64| (1..=WIDEST_ELEMENT).any(|width| elements.checked_mul(width) == Some(site.largest));
+    site.first_step > 0
+        && (site.first_step..=site.last_step).contains(&spike.when.step)
+        && input.is_some_and(|it| is_its_size(it.odd.shape.elements()))
 }
 
 /// What the highest peak consists of, if it is this spike's.
