@@ -5,7 +5,6 @@ use whyoom_knowledge::api;
 use whyoom_source::{Edit, Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
-use crate::broadcast;
 use crate::rows::Rowwise;
 use crate::seen::Seen;
 use crate::symptoms::evaluation_with_grad;
@@ -66,7 +65,7 @@ fn in_batches<'a>(seen: &Seen<'a>, pass: Node<'a>, size: u64, variables: &[Varia
     let pairs_inputs = |node: Node| {
         node.is_call(&["matmul", "mm", "spmm", "einsum", "cdist", "cross_entropy"])
             || node.is(Kind::Call) && (node.is_loss_function() || node.name().ends_with("loss"))
-            || broadcast::is_product(node)
+            || node.operator() == "@"
     };
     let mixes_rows =
         mixes_rows || inputs.len() > 1 && code.iter().flat_map(|def| def.walk()).any(pairs_inputs);

@@ -78,7 +78,7 @@ fn operands<'a>(operation: Node<'a>, variables: &[Variable]) -> Option<(Node<'a>
     };
     let [left, right] = both[..] else { return None };
     let batch = batch_of(left, variables).filter(|it| it.1 > 2 && Some(*it) == batch_of(right, variables));
-    if is_product(operation)
+    if operation.operator() == "@"
         || operation.is_call(&["cdist", "matmul", "mm", "bmm"]) && operation.targets().is_empty()
     {
         let is_foreign = operation.dotted().is_some() && !operation.comes_from(&["torch"]);
@@ -106,11 +106,6 @@ fn batch_of(value: Node<'_>, variables: &[Variable]) -> Option<(i64, usize)> {
         return batch_of(value.receiver()?, variables).filter(|it| keeps_first && it.1 > 2);
     }
     sizes(value, variables).and_then(|sizes| Some((*sizes.first()?, sizes.len())))
-}
-
-pub(crate) fn is_product(operation: Node<'_>) -> bool {
-    let [left, right] = operation.children().collect::<Vec<_>>()[..] else { return false };
-    operation.is(Kind::Operation) && operation.file().text[left.span().end..right.span().start].contains('@')
 }
 
 fn sizes<'v>(value: Node<'_>, variables: &'v [Variable]) -> Option<&'v [i64]> {

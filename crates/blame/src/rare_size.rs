@@ -9,7 +9,7 @@ use crate::shortlist::Shortlist;
 pub(crate) fn assignment(statement: Node<'_>) -> Option<Node<'_>> {
     let is_occasional = |test: Node| {
         !test.parent().is_some_and(|branch| branch.contains(statement))
-            && (test.text().contains('%') || test.walk().any(|it| it.is(Kind::Call) && it.is_random()))
+            && (test.is_periodic() || test.walk().any(|it| it.is(Kind::Call) && it.is_random()))
     };
     let is_rare =
         |bound: &Node| bound.statement().role() == Role::Body && bound.conditions().any(is_occasional);

@@ -96,6 +96,8 @@ pub const RANDOM: Names = &[
 ];
 /// Those that start such a generator afresh.
 pub const SEEDS: Names = &["manual_seed", "seed", "default_rng", "RandomState", "Random"];
+/// The function that holds both an object and its copy, whole, while it runs.
+pub const DEEP_COPY: &str = "deepcopy";
 /// Methods and functions that copy or convert, and do nothing else.
 pub const COPIES: Names =
     &["clone", "copy", "deepcopy", "to", "float", "half", "tolist", "dict", "list", "tuple"];

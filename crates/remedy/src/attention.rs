@@ -42,10 +42,7 @@ fn drops_weights(call: Node) -> bool {
 /// The operands of an operation with this sign.
 fn operands<'a>(node: Node<'a>, sign: &str) -> Option<(Node<'a>, Node<'a>)> {
     let [left, right] = node.children().collect::<Vec<_>>()[..] else { return None };
-    let between = node.file().text.get(left.span().end..right.span().start)?;
-    (node.is(Kind::Operation)
-        && between.trim_matches(|it: char| it.is_whitespace() || "()".contains(it)) == sign)
-        .then_some((left, right))
+    (node.is(Kind::Operation) && node.operator() == sign).then_some((left, right))
 }
 
 /// The first argument of a function of torch's, or the receiver of the method of that name; and the other arguments.

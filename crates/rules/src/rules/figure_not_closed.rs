@@ -91,10 +91,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
 fn is_a_sample_of_one_pass(chain: &[Node<'_>]) -> bool {
     let loops: Vec<_> = chain.iter().flat_map(|node| node.loops()).filter(|it| !it.is_short_loop()).collect();
     let skips = |each: Node| {
-        chain
-            .iter()
-            .flat_map(|node| node.conditions())
-            .any(|test| each.contains(test) && test.text().contains('%'))
+        chain.iter().flat_map(|node| node.conditions()).any(|test| each.contains(test) && test.is_periodic())
     };
     matches!(loops[..], [each] if !each.trains() && each.value().is_some_and(Node::is_loader) && skips(each))
 }

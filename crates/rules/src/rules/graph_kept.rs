@@ -120,7 +120,8 @@ fn kept_values<'a>(store: &Store<'a>) -> Vec<Node<'a>> {
         {
             Vec::new()
         }
-        How::Add | How::Merge if store.site.is(Kind::Call) && !store.site.targets().is_empty() => Vec::new(),
+        // The program's own method has its own stores.
+        _ if !store.site.targets().is_empty() => Vec::new(),
         _ if is_appended_by_class(store) => vec![store.value],
         How::Set | How::Add if adds_to_counter(store) => vec![store.value],
         How::Add if !is_sum(store) && keeps_nothing_more(store) => Vec::new(),

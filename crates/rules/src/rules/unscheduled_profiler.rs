@@ -97,7 +97,7 @@ fn fix(call: Node<'_>) -> Option<Fix> {
     let is_rare = |step: &Node| {
         let is_skipped = |it: &Node| {
             let is_nearest = |test: Node| it.loops().next().is_none_or(|each| each.contains(test));
-            it.conditions().any(|test| test.text().contains('%') && is_nearest(test))
+            it.conditions().any(|test| test.is_periodic() && is_nearest(test))
         };
         step.call_chain().iter().any(is_skipped)
     };

@@ -283,7 +283,10 @@ impl<'a> Node<'a> {
     pub fn reach(self) -> Vec<Node<'a>> {
         self.cached("reach", || {
             closure(self, |code| {
-                code.walk().filter(|node| node.is(Kind::Call)).flat_map(Node::targets).collect()
+                code.walk()
+                    .filter(|it| matches!(it.kind(), Kind::Call | Kind::AugAssign))
+                    .flat_map(Node::targets)
+                    .collect()
             })
         })
     }

@@ -247,6 +247,24 @@ impl<'a> Node<'a> {
         self.is(Kind::Test).then_some((left, sign, right))
     }
 
+    /// The sign between the two operands of this arithmetic, as `+` of `a + b` and of `a += b`; otherwise empty.
+    pub fn operator(self) -> &'a str {
+        let is_arithmetic = matches!(self.kind(), Kind::Operation | Kind::AugAssign);
+        let mut operands = self.children().filter(|_| is_arithmetic);
+        let Some((left, right)) = operands.next().zip(operands.next()) else { return "" };
+        let between = self.file().text.get(left.span().end..right.span().start).unwrap_or_default();
+        let code = between.lines().filter_map(|line| line.split('#').next());
+        code.map(|it| it.trim_matches([' ', '\t', '\\', '(', ')', '=']))
+            .find(|it| !it.is_empty())
+            .unwrap_or_default()
+    }
+
+    /// Whether this condition takes a remainder, as `step % 100 == 0` does.
+    pub fn is_periodic(self) -> bool {
+        let formats = |operation: Node<'_>| operation.children().next().is_some_and(|it| it.is(Kind::Text));
+        self.walk().any(|it| it.operator() == "%" && !formats(it))
+    }
+
     pub fn callee(self) -> Option<Node<'a>> {
         self.child(Role::Callee)
     }

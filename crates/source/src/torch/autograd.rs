@@ -345,9 +345,9 @@ impl<'a> Node<'a> {
             bound
                 .given()
                 .is_some_and(|from| is_cut(from.node) && from.node.find(self.name()).next().is_some())
-                && !bound.conditions().any(|test| {
-                    test.text().contains('%') && !test.parent().is_some_and(|it| it.contains(self))
-                })
+                && !bound
+                    .conditions()
+                    .any(|test| test.is_periodic() && !test.parent().is_some_and(|it| it.contains(self)))
         };
         let bindings = if self.is_written() { Vec::new() } else { self.reaching() };
         bindings.into_iter().filter(|bound| bound.precedes(self)).max().filter(unwraps)

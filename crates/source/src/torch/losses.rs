@@ -132,13 +132,6 @@ impl<'a> Node<'a> {
         })
     }
 
-    /// The sign between the two operands of this arithmetic.
-    fn operator(self) -> &'a str {
-        let [left, right] = self.children().collect::<Vec<_>>()[..] else { return "" };
-        let between = self.file().text.get(left.span().end..right.span().start).unwrap_or_default();
-        between.trim_matches(|c: char| c.is_whitespace() || "()\\=".contains(c))
-    }
-
     /// The operands of this arithmetic that have a graph if it has.
     fn operands_with_graph(self) -> Vec<Node<'a>> {
         let operands: Vec<_> = self.children().filter(|operand| !operand.is_scalar()).collect();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use whyoom_blame::Fault;
 use whyoom_evidence::{Bytes, Held, Holding, Link, Memory, Root, Site, StackId};
+use whyoom_knowledge::api;
 
 use super::site_trends::site_trends;
 use crate::Location;
@@ -141,7 +142,7 @@ fn has_lost_its_name(later: &Sighting, earlier: &Sighting) -> bool {
 /// Whether the census came in the middle of a copy, which has both the old and the new for the moment.
 fn is_being_copied(sighting: &Sighting) -> bool {
     let mut roots = sighting.iter().filter_map(|entry| Some(&entry.0?.path.root));
-    roots.any(|root| matches!(root, Root::Local { function, .. } if function == "deepcopy"))
+    roots.any(|root| matches!(root, Root::Local { function, .. } if function == api::DEEP_COPY))
 }
 
 /// For each stack: what the census that saw most of its blocks found, and the one that saw most before it.
