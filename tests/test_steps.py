@@ -83,6 +83,25 @@ PROGRAMS = {
         """,
         [("training", 10, 1)],
     ),
+    "short passes through a search of varying depth": (
+        """
+        def search(depth):
+            return search(depth - 1) if depth else model(x).exp()
+
+        def choose(move):
+            for index in range(4):
+                search((index + move) % 3)
+
+        def play():
+            move = 0
+            while move < 30:
+                choose(move)
+                move += 1
+
+        play()
+        """,
+        [("evaluation", 120, 30)],
+    ),
     "one name for both loops": (
         """
         for _ in range(2):

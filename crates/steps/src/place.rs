@@ -105,6 +105,9 @@ pub(crate) enum Move {
     Stayed,
     #[default]
     Onward,
+    /// Onward to a model, within a function that the loop calls. The next turn may have taken a later branch of that
+    /// function, or a deeper call of it, which only the loop's index shows.
+    OnwardToModel,
     /// It went back, so the loop at this depth has turned. If that was in a function that the loop
     /// calls, native code may only have called the function again.
     Back { depth: u8, in_callee: bool },
@@ -151,9 +154,13 @@ impl Place {
         } else {
             0
         };
-        loops
-            .checked_sub(1)
-            .map_or(Move::Onward, |depth| Move::Back { depth: depth as u8, in_callee: depth < now.around })
+        match loops.checked_sub(1) {
+            Some(depth) => Move::Back { depth: depth as u8, in_callee: depth < now.around },
+            None if self.work == Some(Activity::Forward) && now.around == self.loops.len() => {
+                Move::OnwardToModel
+            }
+            None => Move::Onward,
+        }
     }
 }
 

@@ -150,7 +150,7 @@ impl Counter {
         if let Some((innermost, seen)) = tally.usual
             && innermost == place.innermost
             && place.work_bit & !seen == 0
-            && !matches!(moved, Move::Back { .. })
+            && matches!(moved, Move::Stayed | Move::Onward)
         {
             return Change::default();
         }
@@ -200,6 +200,8 @@ impl Counter {
         let starts_pass = place.work == Some(Activity::NewPass) && moved != Move::Stayed;
         if turned.is_some() || is_new_loop || starts_pass {
             tally.advance(&mut thread.turns, place, turned, starts_pass, probe);
+        } else if moved == Move::OnwardToModel {
+            tally.read_index(&mut thread.turns, place, probe);
         }
         if let Some(work) = place.work {
             let model = place.model_at.map_or(0, |slot| probe.address(slot));
@@ -328,7 +330,7 @@ impl Thread {
         let is_innermost = self.turns.len() == depth + 1;
         match self.turns.last_mut().filter(|turn| is_innermost && turn.id == id) {
             Some(_) if stayed => tally.review_guess(&mut self.turns, place, again, in_samples, probe),
-            Some(turn) if moved == Move::Onward && !turn.has_several_calls => {
+            Some(turn) if matches!(moved, Move::Onward | Move::OnwardToModel) && !turn.has_several_calls => {
                 turn.has_several_calls = true;
                 // It may have come from the header, where the variable was not set yet.
                 tally.read_variables(&mut self.turns, place, depth, probe);

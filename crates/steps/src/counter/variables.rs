@@ -78,6 +78,14 @@ impl Tally {
         }
     }
 
+    /// Reads the innermost loop's variable, if it is a local one that counts the turns.
+    pub(super) fn read_index(&mut self, turns: &mut [Turn], place: &Place, probe: &dyn Probe) {
+        let variable = place.innermost.and_then(|id| self.habits[id.0].variable.as_ref());
+        if variable.is_some_and(|it| it.index.is_some()) && turns.len() == place.loops.len() {
+            self.read_local(turns, place, turns.len() - 1, probe);
+        }
+    }
+
     fn read_local(&mut self, turns: &mut [Turn], place: &Place, depth: usize, probe: &dyn Probe) -> bool {
         let Some(slot) = place.loops[depth].slot else { return false };
         let value = Value { address: probe.address(slot), integer: probe.integer(slot) };
