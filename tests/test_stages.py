@@ -38,6 +38,38 @@ def test_a_helpers_finished_model_is_stale_though_the_next_stage_is_smaller(shop
     assert "del self.judge, self.optimizer" in finding["patch"]
 
 
+def test_a_finished_stage_is_stale_though_the_next_trains_in_the_same_function(shop):
+    program = """
+        import torch
+
+        class Stage:
+            def __init__(self, outputs):
+                self.net = torch.nn.Linear(2048, outputs)
+                self.optimizer = torch.optim.Adam(self.net.parameters())
+
+            def fit(self, steps):
+                for _ in range(steps):
+                    self.optimizer.zero_grad()
+                    self.net(torch.ones(4, 2048)).sum().backward()
+                    self.optimizer.step()
+
+        class Pipeline:
+            def compress(self):
+                self.first = Stage(2048)
+                self.first.fit(12)
+
+            def run(self):
+                self.compress()
+                self.second = Stage(1024)
+                self.second.fit(24)
+
+        Pipeline().run()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "run(): self.first")
+    assert "del self.first" in finding["patch"]
+
+
 def test_a_model_that_is_still_run_gets_only_a_note_on_its_training_state(shop):
     used = "with torch.no_grad():\n            x = method.pretrainer.judge(x)\n        head(x)"
     report = shop.diagnose(PROGRAM.replace("head(x)", used)).report

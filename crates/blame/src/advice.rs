@@ -286,6 +286,8 @@ pub enum Advice {
         variable: String,
         test: String,
         uses: Vec<Spot>,
+        /// The step by which that has been, where the test picks one turn of the step loop by its number.
+        only_step: Option<u64>,
     },
     DeleteAfterStep {
         variables: String,

@@ -30,13 +30,22 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
                 || read.under(Kind::Subscript, Role::Value).is_some_and(|it| !it.is_written())
         };
         let tests = uses.iter().map(|read| early_test(*read)).collect::<Option<Vec<_>>>()?;
+        let test = *tests.first()?;
+        let only_step = only_step(seen, test).filter(|_| tests.iter().all(|it| *it == test));
+        let can_go = only_step.is_some()
+            && write.is(Kind::Name)
+            && write.scope() == test.scope()
+            && others.iter().all(|read| read.precedes(test));
+        let last = test.statement().all(Role::Body).last().filter(|_| can_go);
+        let edits = last.and_then(|it| it.finished_with(&format!("del {}", write.name())));
         let advice = Advice::DeleteAfterFirstSteps {
             variable: write.excerpt(),
-            test: tests.first()?.excerpt(),
+            test: test.excerpt(),
+            only_step,
             uses: uses.iter().map(|read| Spot::of(*read)).collect(),
         };
         (others.iter().all(only_prepares) && uses.iter().all(only_looks))
-            .then(|| Culprit::new(write.statement(), advice, None))
+            .then(|| Culprit::new(write.statement(), advice, edits))
     })
 }
 
@@ -51,6 +60,15 @@ fn early_test(read: Node<'_>) -> Option<Node<'_>> {
                 && limit.mentions().iter().all(|it| !it.is_written() || !it.repeats());
         ["<", "<=", "=="].contains(&sign) && is_fixed && only_rises(counter)
     })
+}
+
+/// The latest step that a test such as `index == 0` can pick, if it runs once in each turn of the step loop.
+fn only_step<'a>(seen: &Seen<'a>, test: Node<'a>) -> Option<u64> {
+    let (counter, _, number) = test.comparison().filter(|it| it.1 == "==")?;
+    let steps = seen.step_loop.filter(|it| test.loops().next() == Some(*it))?;
+    let target = steps.child(Role::Target)?;
+    let index = if target.is(Kind::Tuple) { target.children().next()? } else { target };
+    number.text().parse::<u64>().ok().filter(|_| counter.bindings() == [index])?.checked_add(1)
 }
 
 /// Whether this counts the turns of an outermost loop, or is set once and then only added to.

@@ -81,10 +81,11 @@ impl<'a> Seen<'a> {
         self.storing.contains(&node.statement())
     }
 
-    /// Whether the steps ran, or may have run, inside this function.
+    /// Whether the steps ran, or may have run, inside this function. Two stages may share one loop, so a whole stack decides.
     pub fn steps_in(&self, function: Node<'a>) -> bool {
+        let is_whole = self.stepping.last().is_some_and(|line| line.scope().is(Kind::Module));
         self.stepping.iter().any(|line| function.contains(*line))
-            || self.step_loop.is_some_and(|steps| function.runs(steps))
+            || !is_whole && self.step_loop.is_some_and(|steps| function.runs(steps))
     }
 
     /// The outermost loop or other statement of this function or module that was running the steps.

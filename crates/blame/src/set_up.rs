@@ -58,7 +58,7 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
     let is_in_checkpoint = class.is_module_class() && write.identities().iter().any(is_saved);
     let may_read_it = |base: &str| match base {
         "object" | "abc.ABC" => false,
-        "torch.nn.Module" => is_in_checkpoint && !only_lends_weights(class, &reads),
+        "torch.nn.Module" => is_in_checkpoint && !only_lends_weights(seen, class, &reads),
         _ => !base.starts_with("torch.utils.data.") || DATASET_FIELDS.contains(&write.name()),
     };
     let is_other_name = |node: &Node<'a>| {
@@ -104,7 +104,8 @@ pub(crate) fn builds_weights<'a>(seen: &Seen<'a>, holder: &Holder<'a>, write: No
 }
 
 /// Whether these reads copy from a module's child, which no pass can reach by going through all the children.
-fn only_lends_weights(class: Node<'_>, reads: &[Node<'_>]) -> bool {
+/// The constructor may, to initialise them.
+fn only_lends_weights<'a>(seen: &Seen<'a>, class: Node<'a>, reads: &[Node<'a>]) -> bool {
     let is_copied = |read: &Node| {
         let mut calls = read.ancestors().filter(|it| it.is_call(&["copy_", "load_state_dict"]));
         calls.any(|call| call.arguments().any(|it| it.contains(*read)))
@@ -113,7 +114,15 @@ fn only_lends_weights(class: Node<'_>, reads: &[Node<'_>]) -> bool {
     let mut lists = CHILDREN.iter().flat_map(|name| class.project.named(Kind::Attribute, name));
     let is_of_class =
         |list: Node| list.value().is_some_and(|it| it.classes().iter().any(|it| related.contains(it)));
-    reads.iter().any(is_copied) && !lists.any(is_of_class)
+    let is_constructor = |def: Node<'a>| def.name() == "__init__" && sets_up(seen, def);
+    let initialises = |list: Node<'a>| {
+        let is_its_helper = |calls: Vec<Node<'a>>| calls.iter().all(|call| is_constructor(call.scope()));
+        let target = list.under(Kind::Call, Role::Callee).and_then(uses::loop_target);
+        target.is_some_and(|it| {
+            it.reads().iter().all(|read| read.passed_to().is_none_or(|call| call.name() == "isinstance"))
+        }) && (is_constructor(list.scope()) || sight::all_calls(list.scope()).is_some_and(is_its_helper))
+    };
+    reads.iter().any(is_copied) && lists.all(|list| !is_of_class(list) || initialises(list))
 }
 
 /// A variable that is made and used up before the step loop starts, in a function or module that lasts as long as that loop.

@@ -157,6 +157,8 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         ClearEachEpoch { container, .. } => format!(
             "clear {} once the epoch's results have been read; they then no longer count earlier epochs", code(container)),
         DetachFinishedLoss { loss } => format!("keep {} without its history, by `.detach()` or `.item()`", code(loss)),
+        DeleteAfterFirstSteps { variable, test, only_step: Some(_), .. } =>
+            format!("{} at the end of the block under {}", del(variable), code(test)),
         DeleteAfterFirstSteps { variable, test, .. } =>
             format!("set {} to `None` once {} no longer holds", code(variable), code(test)),
         DeleteIntermediate { attribute } => format!("make it a local variable, or end the function with {}", del(attribute)),

@@ -1,5 +1,5 @@
 //! What set-up made, and only the first steps read. The source shows a condition that cannot come true again, and the
-//! run shows when the reading lines last allocated.
+//! run shows when the reading lines last allocated, unless the condition itself names the step.
 
 use whyoom_blame::{Advice, Fault};
 use whyoom_evidence::{Held, Holding, Memory, Site};
@@ -34,14 +34,14 @@ pub(super) fn find(cx: &Context, memory: &Memory) -> Option<Finding> {
         ))
     });
     let (largest, answer) = parts.next()?;
-    let Advice::DeleteAfterFirstSteps { uses, .. } = &answer.advice else { return None };
+    let Advice::DeleteAfterFirstSteps { uses, only_step, .. } = &answer.advice else { return None };
     let reads_it = |site: &&Site| {
         cx.process
             .stacks
             .frames(site.stack)
             .any(|frame| uses.iter().any(|it| it.file == frame.file && it.line == frame.line))
     };
-    let until = memory.sites.iter().filter(reads_it).map(|site| site.last_step).max()?;
+    let until = memory.sites.iter().filter(reads_it).map(|site| site.last_step).max().or(*only_step)?;
     let (mut path, mut bytes) = (largest.path.clone(), weight(largest));
     for (part, _) in
         parts.filter(|(part, other)| other.blame == answer.blame && part.path.root == largest.path.root)
