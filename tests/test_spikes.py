@@ -30,6 +30,61 @@ def test_a_pass_whose_history_the_model_keeps_until_its_next_call(shop):
     assert "no_grad" in finding["patch"]
 
 
+def test_a_batch_that_the_model_enlarges_is_blamed_inside_it(shop):
+    program = """
+    import torch
+
+    class Ranker(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Linear(2, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1))
+            self.calls = 0
+
+        @torch.no_grad()
+        def coverage(self, users):
+            scores = self(torch.cartesian_prod(users, torch.arange(4096.0)))
+            return scores.max().item()
+
+        def forward(self, x):
+            if torch.is_grad_enabled():
+                self.calls += 1
+                if self.calls % 15 == 0:
+                    self.coverage(x[:8, 0])
+            return self.layers(x)
+
+    model = Ranker()
+    for step in range(50):
+        model(torch.ones(256, 2)).sum().backward()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert finding["cause"] == "spike" and shop.line(finding["blame"]).startswith("scores = ")
+    assert ".split(256)" in finding["patch"]
+
+
+def test_a_large_picture_gets_no_patch_where_one_layer_is_a_spike_by_itself(shop):
+    program = """
+    import torch
+    from torch import nn
+
+    widths = [(1, 8), (8, 8), (8, 8), (8, 8), (8, 24)]
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(*each), nn.Tanh()) for each in widths])
+
+    def preview():
+        model.eval()
+        picture = model(torch.ones(1, 800, 800, 1))
+        model.train()
+        return picture.mean().item()
+
+    for step in range(50):
+        model(torch.ones(2, 16, 16, 1)).sum().backward()
+        if step % 15 == 14:
+            preview()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert shop.line(finding["blame"]).startswith("picture = ")
+    assert finding["patch"] is None and "smaller batches or crops" in finding["advice"]
+
+
 def test_a_lazy_evaluation_that_the_standard_library_runs(shop):
     loop = """
     def error(layers, x):

@@ -18,7 +18,7 @@ const BACK_REFERENCES: &[&str] = &["parent", "owner", "prev", "root"];
 
 pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let Root::Cycle { name, around: links, defined_at } = &holder.path.root else {
-        return retained::culprit(seen, holder, false);
+        return retained::culprit(seen, holder, None);
     };
     let around: Vec<_> = links.iter().map(Reference::of).collect();
     let defined = defined_at.as_ref().and_then(|(file, line)| seen.project.statement_at(file, *line));
@@ -217,8 +217,19 @@ fn back_reference<'a>(seen: &Seen<'a>, name: &str, around: &[Reference<'_>]) -> 
         true => Advice::AvoidCapturingSelf { value: store.value.excerpt() },
         false => Advice::WeakenReference { reference: store.place.excerpt() },
     };
-    let edits = weakened(store.value).filter(|_| !is_only_kept_by_its_parts(store.value));
+    let edits =
+        weakened(store.value).filter(|_| !is_only_kept_by_its_parts(store.value) && !is_chain(&store));
     Some(Culprit::new(store.site, advice, edits))
+}
+
+/// Whether one line makes both the object and the earlier one that it refers to, as in `last = Frame(x, last)`. The
+/// program may then keep only the newest, and reach the others by this very reference.
+fn is_chain(store: &Store<'_>) -> bool {
+    let earlier = store.value.identities();
+    let owners = store.place.value().map(Node::identities).unwrap_or_default();
+    let is_given_one =
+        |call: &Node<'_>| call.arguments().any(|it| !it.is(Kind::Constant) && earlier.contains(&it));
+    earlier.iter().filter(|it| it.is(Kind::Call)).any(|call| is_given_one(call) || owners.contains(call))
 }
 
 /// Whether the program makes such an object only to take a part of it, as in `Batch(x).scores`. It would be gone

@@ -1,13 +1,14 @@
 //! A model in an attribute that only runs before the steps, as a teacher that labels the data once.
 
-use whyoom_source::{Kind, Node, Role};
+use whyoom_source::{How, Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Reference};
 use crate::seen::Seen;
 use crate::set_up::{builds_weights, is_part_of_other, sets_up};
-use crate::sharing::may_be_kept;
+use crate::sharing::{may_be_kept, receiving_parameter};
 use crate::sight;
+use crate::stages::GIVES_WEIGHTS;
 
 /// So many calls may lie between the function that runs the steps and the one that runs the model.
 const MOST_CALLS: usize = 3;
@@ -19,6 +20,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     let is_only_run = |read: &Node<'a>| match read.method_call() {
         Some(call) if call.under(Kind::Effect, Role::Value).is_some() => true,
         _ if read.role() == Role::Callee => read.gradients_are_off(),
+        _ if receiving_parameter(*read).is_some_and(only_measures) => true,
         // Its weights are copied.
         _ => read.gradients_are_off() && !may_be_kept(*read),
     };
@@ -76,6 +78,21 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
     let advice = Advice::DeleteFinishedAttributes { attributes, names: vec![write.name().into()] };
     (owner.is(Kind::Name) && uses.iter().all(is_before) && seen.enters_once(function))
         .then(|| Culprit::new(write.statement(), advice, edits))
+}
+
+/// Whether this parameter's function only goes through the model's weights to work a number out, such as their count.
+fn only_measures(model: Node<'_>) -> bool {
+    let function = model.scope();
+    let lists_weights = |read: &Node| {
+        let clause = read.method_call().filter(|call| call.is_call(GIVES_WEIGHTS)).and_then(Node::parent);
+        let items = clause.filter(|it| it.is(Kind::Clause)).and_then(Node::parent);
+        items.and_then(Node::passed_to).is_some_and(|call| call.name() == "sum")
+    };
+    model.reads().iter().all(lists_weights)
+        && function.walk().all(|it| {
+            it.targets().is_empty()
+                && it.stores().iter().all(|store| store.how == How::Set && store.place.is(Kind::Name))
+        })
 }
 
 /// The uses, or the calls that lead to them, in the functions that were running the steps.

@@ -125,7 +125,8 @@ impl Program {
             Fault::FinishedInHandler => (crate::library::finished_handler(&seen, &holder)?, None),
             Fault::UsedEarly => (crate::early::culprit(&seen, &holder)?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
-            fault => (retained::culprit(&seen, &holder, fault == Fault::View)?, None),
+            Fault::View => (retained::culprit(&seen, &holder, Some(question.rivals))?, None),
+            Fault::Retained => (retained::culprit(&seen, &holder, None)?, None),
         };
         let spoken = spoken::path(&holder, culprit.at.statement());
         let basis = if seen.saw(culprit.at) { Basis::Observed } else { Basis::Inferred };

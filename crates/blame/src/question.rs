@@ -46,7 +46,8 @@ pub struct Question<'a> {
     pub sizes: &'a [i64],
     /// Likewise, its type of element.
     pub dtype: &'a str,
-    /// Other variables that lead into the same autograd history; for [`Fault::Stale`], other parts of the same value.
+    /// Other variables that lead into the same autograd history; for [`Fault::Stale`], other parts of the same value; for
+    /// [`Fault::View`], the holder's other views.
     pub rivals: &'a [HolderPath],
     /// The stacks that made the held blocks, largest first.
     pub allocations: &'a [Vec<Frame>],

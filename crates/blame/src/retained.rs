@@ -1,5 +1,6 @@
 //! Holders that keep ever more objects, or views of them.
 
+use whyoom_evidence::HolderPath;
 use whyoom_rules::rules::{exception_kept, hook_in_loop, slice_kept};
 use whyoom_source::{How, Kind, Node};
 
@@ -11,7 +12,12 @@ use crate::shortlist::Shortlist;
 use crate::values::narrowed;
 use crate::{containers, library, records, tasks, uses};
 
-pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_view: bool) -> Option<Culprit<'a>> {
+/// With `views`, the holder keeps views, and those are its paths to others.
+pub(crate) fn culprit<'a>(
+    seen: &Seen<'a>,
+    holder: &Holder<'a>,
+    views: Option<&'a [HolderPath]>,
+) -> Option<Culprit<'a>> {
     if let Some(culprit) = library::culprit(seen, holder) {
         return Some(culprit);
     }
@@ -28,8 +34,8 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_view: bool) -
     if let Some(culprit) = registration(seen, &found) {
         return Some(culprit);
     }
-    if is_view && !found.indirect {
-        return Some(view(&found));
+    if let Some(others) = views.filter(|_| !found.indirect) {
+        return Some(views_side_by_side(seen, &found, others));
     }
     match exception_kept::exception_in(found.store.value) {
         Some(error) if found.rest().iter().any(is_traceback) => Some(Culprit::of_rule(
@@ -58,14 +64,29 @@ fn registration<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a
     Some(Culprit::new(call, containers::closures(found, function)?, None))
 }
 
-fn view<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
-    let (value, rest) = narrowed(found.store.value, found.rest());
+/// One statement may store several views, as in a tuple, and each keeps its base.
+fn views_side_by_side<'a>(seen: &Seen<'a>, found: &Match<'a, '_>, others: &'a [HolderPath]) -> Culprit<'a> {
+    let mut culprit = view(found, found.holder);
+    let shared = found.holder.path.links.get(..found.at);
+    for path in others.iter().filter(|it| it.links.get(..found.at) == shared && it.links.len() > found.at) {
+        let other = view(found, &Holder::new(seen.project, path, &[], &[]));
+        if let Some(edits) = culprit.edits.as_mut().filter(|_| other.at == culprit.at) {
+            let new: Vec<_> = other.edits.into_iter().flatten().filter(|it| !edits.contains(it)).collect();
+            edits.extend(new);
+        }
+    }
+    culprit
+}
+
+fn view<'a>(found: &Match<'a, '_>, holder: &Holder<'a>) -> Culprit<'a> {
+    let (value, rest) = narrowed(found.store.value, &holder.objects[found.at + 1..]);
     let (value, rest) =
         result_of(value).filter(|_| !rest.is_empty()).map_or((value, rest), |result| narrowed(result, rest));
     let inner = sole_append(value, rest);
     let (site, (value, rest)) =
         inner.map_or((found.store.site, (value, rest)), |(call, item)| (call, narrowed(item, &rest[1..])));
     let is_base = |object: &Object| matches!(object.via, Reference::Attribute("base" | "_base"));
+    // The holder's other views are of the same type.
     let kept = found.holder.objects.iter().take_while(|object| !is_base(object)).last();
     let is_array =
         kept.is_some_and(|it| it.type_name == "ndarray" || it.type_name.is_empty() && value.is_array());

@@ -11,7 +11,8 @@ use crate::set_up::sets_up;
 use crate::sight;
 
 /// A module's methods that give its own tensors or layers.
-const GIVES_WEIGHTS: &[&str] = &["state_dict", "parameters", "named_parameters", "modules", "children"];
+pub(crate) const GIVES_WEIGHTS: &[&str] =
+    &["state_dict", "parameters", "named_parameters", "modules", "children"];
 
 /// A model or optimizer that nothing reads from the start of the step loop on.
 pub(crate) fn finished_stage<'a>(

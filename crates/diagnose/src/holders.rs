@@ -73,6 +73,12 @@ pub fn by_key(census: &Census) -> BTreeMap<String, Vec<&Holding>> {
     groups
 }
 
+/// The part of a holding's storage that its views do not show.
+fn out_of_sight(holding: &Holding) -> f64 {
+    let data = block_bytes(holding).saturating_add(holding.array_bytes);
+    if data > holding.object_bytes { (1.0 - share(holding.visible_bytes, data)).max(0.0) } else { 0.0 }
+}
+
 /// The holdings of one holder, each with the bytes that it is answerable for.
 #[derive(Clone, Default)]
 pub struct Holdings<'a>(pub Vec<(&'a Holding, Bytes)>);
@@ -92,14 +98,6 @@ impl<'a> Holdings<'a> {
 
     /// In what way the holder keeps the memory.
     pub fn fault(&self) -> Fault {
-        let out_of_sight = |holding: &Holding| {
-            let data = block_bytes(holding).saturating_add(holding.array_bytes);
-            if data > holding.object_bytes {
-                (1.0 - share(holding.visible_bytes, data)).max(0.0)
-            } else {
-                0.0
-            }
-        };
         if self.0.iter().any(|(holding, _)| matches!(holding.path.root, Root::Cycle { .. })) {
             Fault::Cycle
         } else if self.share_of(|holding| f64::from(is_history(holding))) >= GRAPH_SHARE {
@@ -109,6 +107,13 @@ impl<'a> Holdings<'a> {
         } else {
             Fault::Retained
         }
+    }
+
+    /// The paths to its other views, where they are tensors if `main` is, or arrays likewise.
+    pub fn views_like(&self, main: &Holding) -> Vec<HolderPath> {
+        let is_alike = |it: &&Holding| it.path != main.path && it.types.last() == main.types.last();
+        let others = self.0.iter().map(|entry| entry.0).filter(is_alike);
+        others.filter(|it| out_of_sight(it) >= VIEW_SHARE).map(|it| it.path.clone()).collect()
     }
 
     /// The holding that shows the cause best.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use whyoom_evidence::{Bytes, Process};
 
+use crate::causes::native::Native;
 use crate::growth::slow_growth;
 use crate::thresholds::{GROWTH, SPIKE, total};
 use crate::{Cause, Finding, MemoryFigures, MemoryId, Note, Problem, ProcessKind};
@@ -114,8 +115,12 @@ pub fn ranks(found: Vec<Finding>) -> Vec<Finding> {
             finding.ran_out.is_some(),
             finding.cause() == Cause::WorkerCuda,
             is_known(finding),
-            // A heap's holes lie between what a leak keeps, so they may go with it.
-            !(has_leak && matches!(finding.problem, Problem::HeapFragmentation(_))),
+            // A heap's holes lie between what a leak keeps, so they may go with it. A cache of kernels is mostly holes.
+            !(has_leak
+                && matches!(
+                    finding.problem,
+                    Problem::HeapFragmentation(_) | Problem::Native(Native::KernelCache)
+                )),
             finding.bytes,
         ))
     });

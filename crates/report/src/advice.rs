@@ -269,7 +269,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         ScheduleProfiler => "give the profiler a `schedule` of a few steps, or profile a short run".into(),
         MoveBatchInLoop => "return CPU tensors from the dataset, and move each batch to the GPU in the loop".into(),
         EvaluateWithoutGradients => "evaluate under `torch.no_grad()`; `.eval()` alone does not turn autograd off".into(),
-        EvaluateInParts => "do this in smaller batches, under `torch.no_grad()`: one layer's results are nearly all of the peak".into(),
+        EvaluateInParts => "do this on smaller batches or crops, under `torch.no_grad()`: one layer's results are most of the peak".into(),
         BroadcastInChunks => "reduce a few rows at a time, or use `torch.cdist` or a matrix product".into(),
         PairsInChunks => "compare a few rows at a time, and keep only what each is reduced to".into(),
         ComputeWithoutGradients => "do this under `torch.no_grad()`: no backward pass uses its graph".into(),

@@ -63,7 +63,15 @@ pub fn leading(report: &Report) -> Vec<&MemoryReport> {
 
 /// The loops whose turns were counted as steps; of many, the longest.
 pub fn loops(report: &Report) -> Option<Row> {
-    let mut longest: Vec<(usize, &Loop)> = report.loops.iter().enumerate().collect();
+    // A loop that is reached in several ways is one loop to its reader.
+    let mut distinct: Vec<Loop> = Vec::new();
+    for each in &report.loops {
+        match distinct.iter_mut().find(|it| (&it.kind, &it.at) == (&each.kind, &each.at)) {
+            Some(known) => known.steps = known.steps.saturating_add(each.steps),
+            None => distinct.push(each.clone()),
+        }
+    }
+    let mut longest: Vec<(usize, &Loop)> = distinct.iter().enumerate().collect();
     longest.sort_by_key(|(_, it)| std::cmp::Reverse(it.steps));
     let rest = longest.split_off(MOST_LOOPS.min(longest.len()));
     longest.sort_by_key(|(at, _)| *at);

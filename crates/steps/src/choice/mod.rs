@@ -121,7 +121,7 @@ fn with_model(tree: &Tree) -> Vec<StepLoop> {
     chosen
 }
 
-/// The user's loops over batches that no model gets.
+/// The user's loops over batches that no model gets. One that turns only once loads the data, as a whole.
 fn with_data(tree: &Tree, with_model: &[StepLoop]) -> Vec<StepLoop> {
     let takes_them = |id: &LoopId| {
         let facts = tree[*id].facts;
@@ -136,7 +136,7 @@ fn with_data(tree: &Tree, with_model: &[StepLoop]) -> Vec<StepLoop> {
     };
     let mut found: Vec<LoopId> = (tree.ids().filter(|&id| tree[id].facts.counts.batches > 0))
         .filter_map(|id| tree.chain(id).find(takes_them))
-        .filter(|&id| !feeds_a_model(id))
+        .filter(|&id| !feeds_a_model(id) && (with_model.is_empty() || tree[id].facts.counts.turns > 1))
         .collect();
     found.sort_by_key(|id| id.0);
     found.dedup();

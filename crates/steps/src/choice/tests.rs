@@ -85,6 +85,12 @@ fn a_loader_counts_unless_it_feeds_a_model() {
 }
 
 #[test]
+fn loading_all_the_data_as_one_batch_is_no_step() {
+    let whole = over_a_loader(each(None, 1, 1));
+    assert_eq!(steps(&[whole, training(each(None, 1, 50))]), [(1, Training, 50)]);
+}
+
+#[test]
 fn of_plain_loops_the_outer_counts_unless_the_inner_is_long() {
     assert_eq!(steps(&[each(None, 1, 20), each(Some(0), 20, 60)]), [(0, Plain, 20)]);
     assert_eq!(steps(&[each(None, 1, 3), each(Some(0), 3, 600)]), [(1, Plain, 600)]);

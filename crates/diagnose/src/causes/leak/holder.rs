@@ -178,8 +178,10 @@ fn held(
         Leak { kind, library: library.map(str::to_owned), buffer, owner: owner(main), ..Leak::default() };
     let mut finding = cx.finding(leak, memory);
     let stored_at = &holders::observed_store(cx, holdings);
-    let answer =
-        cx.program.culprit(&Question { stored_at, ..holders::question(main, fault, allocations, step_loop) });
+    let question = Question { stored_at, ..holders::question(main, fault, allocations, step_loop) };
+    let views = holdings.views_like(main);
+    let rivals = if fault == Fault::View { &views } else { question.rivals };
+    let answer = cx.program.culprit(&Question { rivals, ..question });
     // The store stands even if the source cannot be read, or makes nothing of it.
     let store = stored_at.iter().find(|frame| frame.user).or(stored_at.first());
     finding.blame = store.map(|frame| Blame { line: cx.line(frame), basis: Basis::Observed });

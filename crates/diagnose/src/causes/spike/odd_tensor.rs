@@ -32,6 +32,12 @@ impl OddTensor {
             && (1.0 / PADDING..=PADDING).contains(&longer);
         (differences == 0 || is_padded).then_some((*odd, *usual))
     }
+
+    /// Whether it is a batch with more rows than any of the outermost model's inputs, which are among these variables.
+    pub(super) fn is_made_in_model(&self, variables: &[Variable]) -> bool {
+        let rows = variables.iter().filter(|it| it.model_input).filter_map(|it| it.shape.sizes.first()).max();
+        self.batches().zip(rows).is_some_and(|((odd, usual), rows)| *rows < odd && *rows <= usual)
+    }
 }
 
 pub(super) fn odd_tensor(cx: &Context, census: Option<&Census>) -> Option<OddTensor> {

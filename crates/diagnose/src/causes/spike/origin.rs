@@ -7,9 +7,9 @@ use whyoom_evidence::{Bytes, Frame, Memory, Occasion, Share, Site, StackId};
 use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::{Activity, ownership};
 
-use super::{OddTensor, Origin, Spike};
+use super::{OddTensor, Origin, SPIKE_RATIO, Spike};
 use crate::context::Context;
-use crate::thresholds::{FEWEST_STEPS, share, total};
+use crate::thresholds::{FEWEST_STEPS, SPIKE, share, total};
 use crate::{Finding, holders};
 
 /// The bytes of a float64.
@@ -25,6 +25,8 @@ const HISTORY_SHARE: f64 = 2.0 / 3.0;
 const ONE_LAYER_SHARE: f64 = 0.25;
 const LAYER_BLOCKS: usize = 3;
 const NEARLY_ALL: f64 = 0.9;
+/// A fix removes at least half of a peak's excess.
+const CURED_SHARE: f64 = 0.5;
 
 /// Finds where a peak that `stack` made comes from.
 pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackId) -> Finding {
@@ -93,7 +95,12 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     if outside_model.is_none() && branch.is_some() {
         spike.odd_tensor.take_if(|odd| odd.batches().is_none() && !odd.odd.model_input);
     }
-    let leaves_at = outside_model.or(branch.filter(|_| spike.odd_tensor.is_none()));
+    let census = cx.census(Occasion::Peak).or(cx.census(Occasion::OutOfMemory));
+    let variables = census.map_or(&[][..], |census| &census.variables);
+    // The model may be given its usual batch, and make a larger one itself: of augmented views, or of a whole catalogue.
+    let enlarges =
+        branch.filter(|_| spike.odd_tensor.as_ref().is_some_and(|odd| odd.is_made_in_model(variables)));
+    let leaves_at = enlarges.or(outside_model).or(branch.filter(|_| spike.odd_tensor.is_none()));
     let enters_at = made_at.or(first_odd).or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
 
     spike.origin = match Buffer::handled_by(cx.process.stacks.frames(stack)) {
@@ -103,10 +110,10 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     };
     let usual_batch =
         spike.odd_tensor.as_ref().and_then(OddTensor::batches).map(|(_, usual)| usual.unsigned_abs());
-    let census = cx.census(Occasion::Peak).or(cx.census(Occasion::OutOfMemory));
-    let variables = census.map_or(&[][..], |census| &census.variables);
-    let in_batches =
-        usual_batch.and_then(|usual| symptom_on(cx, Symptom::LargeBatch { usual, variables }, stack, &apart));
+    let in_batches = usual_batch.and_then(|usual| match enlarges {
+        Some(frame) => in_batches_from(cx, frame, stack, usual),
+        None => symptom_on(cx, Symptom::LargeBatch { usual, variables }, stack, &apart),
+    });
     // A whole set in one batch is too large with or without its history.
     let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart).map(|answer| {
         match is_one_layer(cx, memory, &spike) {
@@ -165,6 +172,14 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     }
 }
 
+/// How to split the batch that this line, inside the model, gives to a model.
+fn in_batches_from(cx: &Context, line: &Frame, stack: StackId, usual: u64) -> Option<Answer> {
+    let mut frames = cx.frames(stack);
+    frames.truncate(frames.iter().position(|frame| frame == line)? + 1);
+    let answer = cx.program.by_symptom(Symptom::LargeBatch { usual, variables: &[] }, &frames)?;
+    (answer.blame.file == line.file && answer.blame.line == line.line).then_some(answer)
+}
+
 /// Whether one of this stack's blocks was much larger than its others.
 fn is_large(site: &Site) -> bool {
     // A block that every step has is first seen, and so largest, in its loop's first step.
@@ -194,7 +209,8 @@ fn largest_block(cx: &Context, memory: &Memory, part: &Share) -> Option<Bytes> {
     cx.site(memory.device, part.stack).map(|site| site.largest.min(part.fresh()))
 }
 
-/// Whether the peak is no more than one layer needs with no history: its input, its result, and that again once activated.
+/// Whether one layer needs much of the peak with no history: for its input, its result, and that again once activated.
+/// Half of it is too much where the input is large, and the first two alone would be a spike.
 fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
     let blocks = |part: &Share| {
         let size = largest_block(cx, memory, part).unwrap_or(0);
@@ -205,8 +221,12 @@ fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
     };
     let mut sizes: Vec<_> = shares_of(memory, spike).flat_map(blocks).collect();
     sizes.sort_unstable();
-    let largest = total(sizes.into_iter().rev().take(LAYER_BLOCKS));
-    share(largest, spike.peak.saturating_sub(spike.usual_peak)) >= NEARLY_ALL
+    let largest = |count| total(sizes.iter().rev().take(count).copied());
+    let part = share(largest(LAYER_BLOCKS), spike.peak.saturating_sub(spike.usual_peak));
+    let stays_a_spike = spike.odd_tensor.is_some()
+        && largest(2) >= spike.usual_peak.saturating_add(SPIKE)
+        && share(largest(2), spike.usual_peak) >= SPIKE_RATIO;
+    part >= if stays_a_spike { CURED_SHARE } else { NEARLY_ALL }
 }
 
 /// Whether the peak is many layers' results, alive at once as only a history keeps them.
