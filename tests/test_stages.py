@@ -296,3 +296,50 @@ def test_a_tensor_that_wraps_an_array_in_use_is_not_stale(shop):
         """
     )
     assert done.report["verdict"] == "healthy"
+
+
+def test_an_idle_model_is_found_though_its_layers_are_too_many_to_be_named(shop):
+    program = """
+        import collections, itertools, torch
+        from torch import nn
+
+        def build():
+            names = map("".join, itertools.product("abcdefghij", repeat=3))
+            return nn.Sequential(collections.OrderedDict((name, nn.Linear(128, 128)) for name in names))
+
+        def size(model):
+            return sum(weight.numel() for weight in model.parameters())
+
+        class Planner:
+            def __init__(self):
+                self.full = build()
+                with torch.no_grad():
+                    print(self.full(torch.ones(1, 128)).shape, size(self.full))
+
+        planner, model = Planner(), nn.Linear(256, 4)
+        for _ in range(12):
+            model(torch.ones(4, 256)).sum().backward()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "planner.full")
+
+
+def test_what_only_the_first_step_reads_is_proved_by_the_steps_after_it(shop):
+    program = """
+        import torch
+
+        def train():
+            model = torch.nn.Linear(4096, 4096)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+            for step in range(16):
+                optimizer.zero_grad()
+                model(torch.ones(2, 4096)).sum().backward()
+                optimizer.step()
+                if step == 0:
+                    print([name for name, it in model.named_parameters() if torch.equal(it, before[name])])
+
+        train()
+    """
+    (finding,) = shop.diagnose(program, "--verify").report["findings"]
+    assert "del before" in finding["patch"] and finding["verification"]["result"] == "fixed"

@@ -87,6 +87,8 @@ pub(crate) struct Holder<'a> {
     /// The shape of what is at the end, if that is known.
     pub sizes: &'a [i64],
     pub dtype: &'a str,
+    /// Whether it leads to a model's weights.
+    pub is_weights: bool,
     /// How many objects there were at its end.
     pub entries: u64,
 }
@@ -104,6 +106,7 @@ impl<'a> Holder<'a> {
             objects: Vec::new(),
             sizes: &[],
             dtype: "",
+            is_weights: types.iter().any(|name| name.ends_with("Parameter")),
             entries: counts.last().copied().unwrap_or(0),
         };
         let root = match &path.root {

@@ -33,7 +33,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         _ => !is_part_of_other(value),
     };
     let is_its_own = write.is_own_attribute()
-        && holder.passes_through("Parameter")
+        && holder.is_weights
         && sets_up(seen, write.scope())
         && builds_weights(seen, holder, write)
         && write.statement().all(Role::Target).count() == 1

@@ -104,6 +104,7 @@ impl Program {
             Seen::new(project, question.allocations, question.step_loop).with_store(question.stored_at);
         let mut holder = Holder::new(project, question.holder, question.types, question.counts);
         (holder.sizes, holder.dtype) = (question.sizes, question.dtype);
+        holder.is_weights |= question.is_weights;
         let (culprit, rival) = match question.fault {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
             Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),

@@ -46,6 +46,8 @@ pub struct Question<'a> {
     pub sizes: &'a [i64],
     /// Likewise, its type of element.
     pub dtype: &'a str,
+    /// Whether most of its bytes are a model's weights. The path to those of a deep model ends before them.
+    pub is_weights: bool,
     /// Other variables that lead into the same autograd history; for [`Fault::Stale`], other parts of the same value; for
     /// [`Fault::View`], the holder's other views.
     pub rivals: &'a [HolderPath],

@@ -97,7 +97,7 @@ pub(crate) fn builds_weights<'a>(seen: &Seen<'a>, holder: &Holder<'a>, write: No
     let is_given = write.given().is_some_and(|from| from.node.is(Kind::Name));
     let calls = write.function().filter(|_| is_given).map(Node::callers).unwrap_or_default();
     let is_list = write.given().is_some_and(|from| matches!(from.node.kind(), Kind::List | Kind::Tuple));
-    !holder.passes_through("Parameter")
+    !holder.is_weights
         || is_list
         || seen.allocating.is_empty()
         || write.mentions().into_iter().chain(calls).any(|it| seen.allocates_in(it.statement()))
@@ -137,7 +137,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
     let yields = || scope.results(Kind::Yield).first()?.loops().last();
     let steps = if at == 0 { seen.start_of_steps_in(scope) } else { yields() }?;
     let block: Vec<_> = statement.rest_of_block().collect();
-    let is_list_of_models = holder.objects[at].type_name == "list" && holder.passes_through("Parameter");
+    let is_list_of_models = holder.objects[at].type_name == "list" && holder.is_weights;
     let is_used_up = |read: &Node<'a>| {
         let is_called = read.role() == Role::Callee && read.gradients_are_off();
         // A generator looks its variables up only when it runs.

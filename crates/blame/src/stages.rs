@@ -26,9 +26,8 @@ pub(crate) fn finished_stage<'a>(
         let is_before = |it: &Node<'a>| it.scope() == variable.scope() && it.precedes(next_stage);
         name.is(Kind::Name) && name.loops().next().is_none() && name.mentions().iter().all(is_before)
     };
-    let has_weights = holder.passes_through("Parameter")
-        || variable.is_model()
-        || variable.given()?.node.comes_from(&["torch.optim"]);
+    let has_weights =
+        holder.is_weights || variable.is_model() || variable.given()?.node.comes_from(&["torch.optim"]);
     let assigned =
         block.iter().filter(|later| later.is(Kind::Assign)).filter_map(|later| later.child(Role::Target));
     let assigned: Vec<_> = assigned.filter(is_finished).collect();
@@ -102,7 +101,7 @@ pub(crate) fn finished_weights<'a>(
     let attributes =
         names.iter().map(|name| format!("{}.{name}", variable.name())).collect::<Vec<_>>().join(", ");
     let edits = last.followed_by(&format!("del {attributes}")).map(|edit| vec![edit]);
-    let is_unused = holder.passes_through("Parameter")
+    let is_unused = holder.is_weights
         && variable.statement().all(Role::Target).count() == 1
         && variable.given()?.node.find(class.name()).next().is_some()
         && variable.loops().next().is_none()

@@ -175,6 +175,8 @@ pub fn question<'a>(
         counts: &holding.counts,
         sizes: holding.example.as_ref().map_or(&[], |shape| &shape.sizes),
         dtype: holding.example.as_ref().map_or("", |shape| &shape.dtype),
+        is_weights: !is_history(holding)
+            && total(holding.blocks.iter().map(|block| block.parameters)) > block_bytes(holding) / 2,
         rivals: &holding.rivals,
         allocations,
         step_loop,

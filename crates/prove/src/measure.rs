@@ -64,8 +64,11 @@ impl Measure {
                 Measure::SettledTensors(device, WARM_UP)
             }
             Some(device)
-                if let Problem::Stale(Stale::FinishedStage { ended } | Stale::Leftover { since: ended }) =
-                    finding.problem =>
+                if let Problem::Stale(
+                    Stale::FinishedStage { ended }
+                    | Stale::Leftover { since: ended }
+                    | Stale::UsedEarly { until: ended },
+                ) = finding.problem =>
             {
                 Measure::SettledTensors(device, ended.saturating_add(WARM_UP))
             }

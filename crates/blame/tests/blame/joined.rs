@@ -18,6 +18,7 @@ fn added(end: &str, caller: &str) -> Option<String> {
         counts: &[1, 100],
         sizes: &[64, 1000],
         dtype: "float32",
+        is_weights: false,
         rivals: &[],
         allocations: &[],
         step_loop: &[],

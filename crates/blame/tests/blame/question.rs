@@ -129,6 +129,7 @@ pub fn ask_having_seen(
         counts: &counts,
         sizes: &[64, 4],
         dtype: "float32",
+        is_weights: false,
         rivals: &rivals,
         allocations: &allocations,
         step_loop: &Vec::from_iter(frame(&files, "# the steps")),
