@@ -303,7 +303,16 @@ pub const LINES: &[(FailureKind, &[&str])] = &[
     (Host, &[r"^MemoryError(?::.*)?$", r"Error: .*(?:Caught |<class ')MemoryError"]),
     // ComfyUI shows an error's text without its class.
     (AsyncAllocator, &[r"^(?:- \*\*Exception Message:\*\* )?Allocation on device$"]),
-    (OomKilled(Enforcer::Slurm), &[r"(?:^|[ \t|])OUT_OF_ME(?:MORY|\+)[ \t|]+0:125"]),
+    (
+        OomKilled(Enforcer::Slurm),
+        &[
+            // As sacct, seff, scontrol and Slurm's mail give a job's state.
+            r"(?:^|[ \t|])OUT_OF_ME(?:MORY[ \t|]+0:125|\+)",
+            r"^[0-9][0-9_]*(?:\.\w+)?(?:[ \t]+|\|)(?:[^ \t|]*(?:[ \t]+|\|)){0,3}OUT_OF_MEMORY[ \t]*(?:$|\||[0-9])",
+            r"^(?:State: +|JobState=)OUT_OF_MEMORY",
+            r"Job_id=.*, OUT_OF_MEMORY",
+        ],
+    ),
     // Older kernels give the reason on a line of its own.
     (OomKilled(Enforcer::Other), &[r"^Killed process [0-9]+.* total-vm:"]),
     (OomKilled(Enforcer::Container), &[r"[0-9]/[0-9]+[ \t]+OOMKilled"]),

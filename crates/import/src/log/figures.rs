@@ -134,8 +134,9 @@ pub fn of_kill(lines: &[Line], message: &Message) -> HostFigures {
                 following(own_container(&lines[message.index..]), CONTAINER_LIMIT).and_then(|it| bytes(&it))
         }
         Enforcer::Slurm => {
-            figures.limit =
-                following(&lines[message.index..], SLURM_LIMIT).and_then(|it| bytes(&format!("{it}k")));
+            let after = &lines[message.index..];
+            let limit = following(after, SLURM_LIMIT).map(|it| format!("{it}k"));
+            figures.limit = limit.or_else(|| following(after, SEFF_LIMIT)).and_then(|it| bytes(&it));
         }
         Enforcer::Machine => {}
     }

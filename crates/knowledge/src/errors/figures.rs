@@ -67,3 +67,4 @@ pub const CONTAINER_LIMIT: &str = r"Limits:\n(?:[a-z./-]+: +\S+\n)*?memory: +([0
 pub const AFTER_LIMITS: Wordings = &["Requests:", "Environment:", "Mounts:"];
 /// In KiB.
 pub const SLURM_LIMIT: &str = r"exceeded memory limit \([0-9]+ > ([0-9]+)\)";
+pub const SEFF_LIMIT: &str = r"Memory Efficiency: +[0-9.]+% of ([0-9.]+ [KMGT]B)";
