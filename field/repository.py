@@ -49,6 +49,7 @@ class Repository:
     steps: list[int]
     paths: list[str] = field(default_factory=list)
     folder: str = "."
+    printed_steps: str | None = None
     data: str | None = None
     launcher: str | None = None
     environment: dict[str, str] = field(default_factory=dict)

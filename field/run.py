@@ -59,17 +59,19 @@ class Trials:
         status, output = self.call("unwatched", self.repository.words())
         if status:
             raise RuntimeError(f"it fails without whyoom; see {self.logs / 'unwatched.txt'}")
-        expected = self.outcome(output)
+        expected, right_steps = self.outcome(output), self.repository.steps
+        if pattern := self.repository.printed_steps:
+            right_steps = [*right_steps, *map(int, re.findall(pattern, output))]
         self.reset()
         status, output, report = self.watch("unmodified", [])
         steps = report["ended"]["step"] or 0
         marks = {
             "healthy": report["verdict"] == "healthy" and not report["findings"],
-            "steps right": any(abs(steps - each) <= STEPS_SLACK for each in self.repository.steps),
+            "steps right": any(abs(steps - each) <= STEPS_SLACK for each in right_steps),
             "same output": status == 0 and self.outcome(output) == expected,
         }
         causes = [finding["cause"] for finding in report["findings"]]
-        return marks, f"{report['verdict']} {causes or ''}, {steps} steps for {self.repository.steps}"
+        return marks, f"{report['verdict']} {causes or ''}, {steps} steps for {right_steps}"
 
     def planted(self, bug: Bug) -> tuple[dict[str, bool], str]:
         folder = self.reset()

@@ -1,9 +1,13 @@
 """Runs alpha-zero-general's coach briefly. Its own script has fixed settings that take days."""
 
+from itertools import count
+
 import numpy as np
+import torch
 from Coach import Coach
 from othello.OthelloGame import OthelloGame
 from othello.pytorch import NNet
+from othello.pytorch.OthelloNNet import OthelloNNet
 from utils import dotdict
 
 
@@ -13,6 +17,14 @@ class Othello(OthelloGame):
         return board.tobytes()
 
 
+class CountedNetwork(OthelloNNet):
+    def forward(self, boards: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        next(passes)
+        return super().forward(boards)
+
+
+passes = count()
+NNet.onnet = CountedNetwork
 NNet.args.update(num_channels=64, epochs=1)
 settings = dotdict(
     numIters=4,
@@ -28,3 +40,4 @@ settings = dotdict(
 )
 game = Othello(6)
 Coach(game, NNet.NNetWrapper(game), settings).learn()
+print(f"{next(passes)} passes through the network")
