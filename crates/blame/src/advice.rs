@@ -286,7 +286,8 @@ pub enum Advice {
         variable: String,
         test: String,
         uses: Vec<Spot>,
-        /// The step by which that has been, where the test picks one turn of the step loop by its number.
+        /// The step by which that has been, where the test picks one turn of the step loop by its number, and the variable
+        /// can be deleted there.
         only_step: Option<u64>,
     },
     DeleteAfterStep {

@@ -40,7 +40,13 @@ fn in_batches<'a>(seen: &Seen<'a>, pass: Node<'a>, size: u64, variables: &[Varia
     let gives_several = forwards.iter().flat_map(|def| def.results(Kind::Return)).any(|it| is_several(&it));
     let reduces_rows = |call: Node| {
         call.is(Kind::Call)
-            && call.arguments().last().is_some_and(|it| it.text() == "0")
+            && call
+                .arguments()
+                .filter(|it| !["True", "False"].contains(&it.text()))
+                .last()
+                .into_iter()
+                .chain(call.keyword("dim"))
+                .any(|it| it.text() == "0")
             && !call.is_call(api::GIVES_SCALAR)
             || call.is_call(&["mean", "sum", "std"]) && call.arguments().next().is_none()
     };

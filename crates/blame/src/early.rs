@@ -1,5 +1,6 @@
 //! What set-up makes and only the first steps read, as a teacher that guides a warm-up.
 
+use whyoom_knowledge::api;
 use whyoom_source::{Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
@@ -22,7 +23,9 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         // As `teacher.eval()` does.
         let only_prepares = |read: &Node<'a>| {
             let calls = std::iter::successors(read.method_call(), |call| call.method_call());
+            let methods = read.method_call().map(Node::targets).unwrap_or_default();
             read.scope() == write.scope()
+                && !methods.into_iter().filter_map(Node::class).any(sight::hands_self_on)
                 && calls.last().is_some_and(|call| call.under(Kind::Effect, Role::Value).is_some())
         };
         let only_looks = |read: &Node| {
@@ -31,12 +34,17 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         };
         let tests = uses.iter().map(|read| early_test(*read)).collect::<Option<Vec<_>>>()?;
         let test = *tests.first()?;
-        let only_step = only_step(seen, test).filter(|_| tests.iter().all(|it| *it == test));
-        let can_go = only_step.is_some()
-            && write.is(Kind::Name)
-            && write.scope() == test.scope()
-            && others.iter().all(|read| read.precedes(test));
-        let last = test.statement().all(Role::Body).last().filter(|_| can_go);
+        // With no allocation to show the last use, no unknown method may have handed the object to a hook.
+        let is_settled = |read: &Node<'a>| {
+            read.precedes(test) && read.method_call().is_some_and(|call| call.is_call(api::SAME_OBJECT))
+        };
+        let only_step = only_step(seen, test).filter(|_| {
+            tests.iter().all(|it| *it == test)
+                && write.is(Kind::Name)
+                && write.scope() == test.scope()
+                && others.iter().all(is_settled)
+        });
+        let last = test.statement().all(Role::Body).last().filter(|_| only_step.is_some());
         let edits = last.and_then(|it| it.finished_with(&format!("del {}", write.name())));
         let advice = Advice::DeleteAfterFirstSteps {
             variable: write.excerpt(),

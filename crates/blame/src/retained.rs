@@ -1,6 +1,7 @@
 //! Holders that keep ever more objects, or views of them.
 
 use whyoom_evidence::HolderPath;
+use whyoom_knowledge::api;
 use whyoom_rules::rules::{exception_kept, hook_in_loop, slice_kept};
 use whyoom_source::{How, Kind, Node};
 
@@ -64,13 +65,19 @@ fn registration<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a
     Some(Culprit::new(call, containers::closures(found, function)?, None))
 }
 
-/// One statement may store several views, as in a tuple, and each keeps its base.
+/// One statement may store several views, as in a tuple, and each keeps its base. A view of something lasting is left
+/// alone, since it may be there to be written through.
 fn views_side_by_side<'a>(seen: &Seen<'a>, found: &Match<'a, '_>, others: &'a [HolderPath]) -> Culprit<'a> {
-    let mut culprit = view(found, found.holder);
+    let (mut culprit, _) = view(found, found.holder);
     let shared = found.holder.path.links.get(..found.at);
+    let is_of_result = |view: Node| {
+        let base = view.viewed().and_then(Node::value).map(Node::identities).unwrap_or_default();
+        base.iter().any(|it| it.is(Kind::Call) && !it.is_call(api::ALLOCATORS))
+    };
     for path in others.iter().filter(|it| it.links.get(..found.at) == shared && it.links.len() > found.at) {
-        let other = view(found, &Holder::new(seen.project, path, &[], &[]));
-        if let Some(edits) = culprit.edits.as_mut().filter(|_| other.at == culprit.at) {
+        let (other, value) = view(found, &Holder::new(seen.project, path, &[], &[]));
+        if let Some(edits) = culprit.edits.as_mut().filter(|_| other.at == culprit.at && is_of_result(value))
+        {
             let new: Vec<_> = other.edits.into_iter().flatten().filter(|it| !edits.contains(it)).collect();
             edits.extend(new);
         }
@@ -78,13 +85,18 @@ fn views_side_by_side<'a>(seen: &Seen<'a>, found: &Match<'a, '_>, others: &'a [H
     culprit
 }
 
-fn view<'a>(found: &Match<'a, '_>, holder: &Holder<'a>) -> Culprit<'a> {
+/// The culprit for one path of the holder, and the expression that gives its view.
+fn view<'a>(found: &Match<'a, '_>, holder: &Holder<'a>) -> (Culprit<'a>, Node<'a>) {
     let (value, rest) = narrowed(found.store.value, &holder.objects[found.at + 1..]);
     let (value, rest) =
         result_of(value).filter(|_| !rest.is_empty()).map_or((value, rest), |result| narrowed(result, rest));
     let inner = sole_append(value, rest);
     let (site, (value, rest)) =
         inner.map_or((found.store.site, (value, rest)), |(call, item)| (call, narrowed(item, &rest[1..])));
+    let is_none = |it: &Node| it.text() == "None";
+    // Of `None if done else state[:, -1]`, only one branch can be copied.
+    let branches = value.identities().into_iter().filter(|it| it.parent() == Some(value) && !is_none(it));
+    let value = Shortlist::of(branches).sole().filter(|_| value.is(Kind::Choice)).unwrap_or(value);
     let is_base = |object: &Object| matches!(object.via, Reference::Attribute("base" | "_base"));
     // The holder's other views are of the same type.
     let kept = found.holder.objects.iter().take_while(|object| !is_base(object)).last();
@@ -96,8 +108,9 @@ fn view<'a>(found: &Match<'a, '_>, holder: &Holder<'a>) -> Culprit<'a> {
         && !value.is_adder_callback();
     // Rows of a batch are views of it, and of a copy of it: copying the batch is enough.
     let is_copied = found.store.how != How::Merge || value.viewed().is_some();
-    culprit.edits = culprit.edits.filter(|_| is_the_view && is_copied);
-    culprit
+    culprit.edits =
+        culprit.edits.filter(|_| is_the_view && is_copied && !value.identities().iter().any(is_none));
+    (culprit, value)
 }
 
 /// Where the path goes on into the items of a local list: the one `append` that fills it, and what that is given.

@@ -119,7 +119,10 @@ fn only_lends_weights<'a>(seen: &Seen<'a>, class: Node<'a>, reads: &[Node<'a>]) 
         let is_its_helper = |calls: Vec<Node<'a>>| calls.iter().all(|call| is_constructor(call.scope()));
         let target = list.under(Kind::Call, Role::Callee).and_then(uses::loop_target);
         target.is_some_and(|it| {
-            it.reads().iter().all(|read| read.passed_to().is_none_or(|call| call.name() == "isinstance"))
+            it.reads().iter().all(|read| {
+                read.under(Kind::Attribute, Role::Value).is_some()
+                    || read.passed_to().is_some_and(|call| call.name() == "isinstance")
+            })
         }) && (is_constructor(list.scope()) || sight::all_calls(list.scope()).is_some_and(is_its_helper))
     };
     reads.iter().any(is_copied) && lists.all(|list| !is_of_class(list) || initialises(list))

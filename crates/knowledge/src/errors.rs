@@ -308,7 +308,7 @@ pub const LINES: &[(FailureKind, &[&str])] = &[
         &[
             // As sacct, seff, scontrol and Slurm's mail give a job's state.
             r"(?:^|[ \t|])OUT_OF_ME(?:MORY[ \t|]+0:125|\+)",
-            r"^[0-9][0-9_]*(?:\.\w+)?(?:[ \t]+|\|)(?:[^ \t|]*(?:[ \t]+|\|)){0,3}OUT_OF_MEMORY[ \t]*(?:$|\||[0-9])",
+            r"^[0-9_]+(?:\.(?:batch|extern)[ \t]|(?:\.\w+)?\|).*\bOUT_OF_MEMORY\b",
             r"^(?:State: +|JobState=)OUT_OF_MEMORY",
             r"Job_id=.*, OUT_OF_MEMORY",
         ],

@@ -153,6 +153,9 @@ impl Node<'_> {
 
     /// Runs `lines` once this statement is done, even if it returns.
     pub fn finished_with(self, lines: &str) -> Option<Vec<Edit>> {
+        if self.is(Kind::Jump) {
+            return Some(vec![self.preceded_by(lines)?]);
+        }
         if !self.walk().any(|node| node.is(Kind::Return) && node.scope() == self.scope()) {
             return Some(vec![self.followed_by(lines)?]);
         }

@@ -132,6 +132,7 @@ fn several_inputs_are_split_together_if_each_has_the_batch() {
         &[variable("_call_impl", "input 1", &[900, 3]), variable("_call_impl", "mask", &[900, 3])];
     for (old, new) in [
         ("* mask", "@ mask.T"),
+        ("* mask", "* mask.mean(0, keepdim=True)"),
         ("images, mask=masks", "**batch"),
         ("    out = ", "    _, out = "),
         ("(images,", "(model(images, masks),"),

@@ -108,6 +108,8 @@ fn what_only_looks_like_an_error_is_not_known() {
         "exitcode: -15",
         "how to avoid running out of memory",
         "KeyError: 3",
+        "12 trials COMPLETED, 0 OUT_OF_MEMORY",
+        "1712345678.123 INFO requeue on OUT_OF_MEMORY",
     ] {
         assert!(matches!(read("log", log.as_bytes()), Err(Error::NoError)), "{log}");
     }

@@ -90,7 +90,8 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let is_rare = |frame: &&Frame| !usual_lines.contains(frame);
     let inside: Vec<&Frame> = cx.process.stacks.frames(stack).filter(|frame| frame.user).collect();
     let rare = inside.into_iter().rev().skip_while(|frame| !is_rare(frame)).take_while(is_rare);
-    let branch = rare.last().filter(|_| first_odd.is_none());
+    let rare_line = rare.last();
+    let branch = rare_line.filter(|_| first_odd.is_none());
     // A variable that each layer rebinds has another shape at another line, with no larger input.
     if outside_model.is_none() && branch.is_some() {
         spike.odd_tensor.take_if(|odd| odd.batches().is_none() && !odd.odd.model_input);
@@ -99,7 +100,7 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let variables = census.map_or(&[][..], |census| &census.variables);
     // The model may be given its usual batch, and make a larger one itself: of augmented views, or of a whole catalogue.
     let enlarges =
-        branch.filter(|_| spike.odd_tensor.as_ref().is_some_and(|odd| odd.is_made_in_model(variables)));
+        rare_line.filter(|_| spike.odd_tensor.as_ref().is_some_and(|odd| odd.is_made_in_model(variables)));
     let leaves_at = enlarges.or(outside_model).or(branch.filter(|_| spike.odd_tensor.is_none()));
     let enters_at = made_at.or(first_odd).or(calls.last().map(|(_, frame)| *frame)).or(cx.frame_of(stack));
 
