@@ -37,7 +37,8 @@ def test_a_batch_that_the_model_enlarges_is_blamed_inside_it(shop):
     class Ranker(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.Sequential(torch.nn.Linear(2, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1))
+            layers = torch.nn.Linear(2, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1)
+            self.layers = torch.nn.Sequential(*layers)
             self.calls = 0
 
         @torch.no_grad()

@@ -507,3 +507,14 @@ def test_a_chain_of_rare_copies_is_a_leak_across_training_loops(shop):
     """
     (finding,) = shop.diagnose(START + program).report["findings"]
     assert shop.line(finding["blame"]) == "model.target = copy.deepcopy(model)"
+
+
+def test_a_few_files_in_a_cache_are_its_items_and_not_its_fields(shop):
+    program = """
+    decoded = {}
+    for name in "abcdefghijklmnopqrst":
+        model(torch.ones(8)).sum().backward()
+        decoded[f"photos/{name}.jpg"] = torch.ones(1 << 20)
+    """
+    (finding,) = shop.diagnose(START + program).report["findings"]
+    assert (finding["holder"], finding["blame_basis"]) == ("decoded[*]", "observed")

@@ -12,6 +12,8 @@ use crate::values::may_act;
 const CHUNKS: u32 = 16;
 /// With fewer, chunks would not halve the peak with room to spare.
 const FEWEST_ROWS: i64 = 4;
+/// Reducing a shorter dimension, as of points in a plane, leaves a result that is itself much of the peak.
+const NARROW: i64 = 8;
 
 /// `(a[:, None] - b[None]).norm(dim=-1)` or `torch.cdist(a, b).argmin(1)`, from the line that allocated.
 pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Culprit<'a>> {
@@ -34,8 +36,11 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
             return None;
         }
         let is_similarity = operation.is_call(&["cosine_similarity"]);
+        let is_narrow = new_dimension(rows).is_some()
+            && sizes(source, variables).is_some_and(|it| matches!(it, [_, .., last] if *last < NARROW));
         let whole = match is_similarity {
             true => operation.argument(2, "dim").filter(is_last).map(|_| Rowwise::of(operation))?,
+            false if is_narrow && let Some(whole) = Rowwise::reduced_and_totalled(operation) => whole,
             false => Rowwise::reduced_fully(operation).or_else(|| Rowwise::totalled(operation))?,
         };
         // A backward pass would keep every chunk's intermediate results.

@@ -48,12 +48,24 @@ impl<'a> Rowwise<'a> {
             })
         };
         while whole.ending == Ending::Rows
-            && let Some(mut next) = Self::reduced(whole.end()).filter(|next| !counts_from_end(next))
+            && let Some(next) = Self::reduced(whole.end()).filter(|next| !counts_from_end(next))
         {
-            next.pieces[0].0 = whole.pieces.pop()?.0;
-            whole = Rowwise { pieces: [whole.pieces, next.pieces].concat(), ending: next.ending };
+            whole = whole.then(next)?;
         }
         Some(whole)
+    }
+
+    /// Through one reduction, which leaves a number for each pair of rows, and on to the total of those.
+    pub fn reduced_and_totalled(start: Node<'a>) -> Option<Self> {
+        let pairs = Self::reduced(start).filter(|it| it.ending == Ending::Rows)?;
+        let total = Self::totalled(pairs.end())?;
+        pairs.then(total)
+    }
+
+    /// With `next`, which starts at its end.
+    fn then(mut self, mut next: Self) -> Option<Self> {
+        next.pieces[0].0 = self.pieces.pop()?.0;
+        Some(Rowwise { pieces: [self.pieces, next.pieces].concat(), ending: next.ending })
     }
 
     /// Likewise to a sum, mean or extreme of everything. A sum may then differ in its last digit.

@@ -109,6 +109,7 @@ fn only_lends_weights<'a>(seen: &Seen<'a>, class: Node<'a>, reads: &[Node<'a>]) 
     let is_copied = |read: &Node| {
         let mut calls = read.ancestors().filter(|it| it.is_call(&["copy_", "load_state_dict"]));
         calls.any(|call| call.arguments().any(|it| it.contains(*read)))
+            || read.ancestors().any(|it| it.is_call(&["clone"]))
     };
     let related = class.related_classes();
     let mut lists = CHILDREN.iter().flat_map(|name| class.project.named(Kind::Attribute, name));

@@ -254,3 +254,12 @@ fn closed_figures_are_collected_unless_the_program_keeps_them() {
         assert_eq!(patched(rest), None, "{rest}");
     }
 }
+
+#[test]
+fn distances_between_points_in_a_plane_are_totalled_before_they_are_joined() {
+    let text = "import torch\n@torch.no_grad()\ndef spread(a):\n    d = (a[:, None] - a[None]).norm(dim=-1).mean()\n";
+    let patched = |sizes| added(text, Symptom::Peak(&[variable("spread", "a", sizes)]), &["d = "]).unwrap();
+    let with = |each| [format!("d = torch.cat([{each} for rows in a[:, None].chunk(16)]).mean()")];
+    assert_eq!(patched(&[900, 2]), with("(rows - a[None]).norm(dim=-1).flatten(1).mean(1)"));
+    assert_eq!(patched(&[900, 64]), with("(rows - a[None]).norm(dim=-1)"));
+}

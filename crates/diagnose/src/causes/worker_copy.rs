@@ -3,6 +3,7 @@
 
 use whyoom_evidence::units::MIB;
 use whyoom_evidence::{Bytes, Holding, HostSample, Link, Step};
+use whyoom_knowledge::frameworks::usage;
 
 use crate::context::{Context, Results};
 use crate::thresholds::{SLOW_HOST_GROWTH, scale, total};
@@ -70,7 +71,9 @@ fn examine(cx: &Context) -> Option<Finding> {
 
     let census = cx.censuses.last().copied().or_else(|| cx.parent()?.censuses.last())?;
     let is_large = |holding: &&Holding| {
-        holding.path.links.contains(&Link::Item) && holding.counts.iter().any(|&count| count >= MANY_OBJECTS)
+        !usage::is_source_cache(holding)
+            && holding.path.links.contains(&Link::Item)
+            && holding.counts.iter().any(|&count| count >= MANY_OBJECTS)
     };
     let weight = |group: &Vec<&Holding>| total(group.iter().map(|holding| holding.object_bytes));
     let groups = holders::by_key(census).into_values().filter(|group| group.iter().any(is_large));
@@ -112,6 +115,39 @@ mod tests {
         assert_eq!([copied(&[5, 23, 23, 23]), copied(&[5, 6, 7, 8])], [None; 2]);
     }
 
+    fn in_worker(recording: Recording, host: Vec<HostSample>) -> Option<Finding> {
+        let mut run = recording.finished();
+        let parent = run.processes[0].pid;
+        run.processes.push(whyoom_evidence::Process {
+            pid: parent + 1,
+            parent,
+            worker: true,
+            forked: true,
+            host,
+            ..Default::default()
+        });
+        let program = whyoom_blame::Program::of(&run);
+        examine(&Context::new(&run, &run.processes[1], &program))
+    }
+
+    #[test]
+    fn pythons_copy_of_source_files_is_no_dataset() {
+        let is_blamed = |module: &str| {
+            let mut recording = Recording::training(20);
+            recording.site(2, |_| 0);
+            let held = recording.held_in("cache", 5000);
+            held.path.root = whyoom_evidence::Root::Global {
+                module: module.into(),
+                file: String::new(),
+                name: "cache".into(),
+            };
+            held.object_bytes = 20 * MIB;
+            let sample = |step| HostSample { step, private_dirty: Some(step * MIB), ..HostSample::default() };
+            in_worker(recording, (0..30).map(sample).collect()).is_some()
+        };
+        assert_eq!([is_blamed("corpus"), is_blamed("linecache")], [true, false]);
+    }
+
     #[test]
     fn a_worker_of_one_batch_has_copied_what_it_owns_beyond_its_growth() {
         let source = "import torch\npoints = read()\nclass Cloud(torch.utils.data.Dataset):\n    \
@@ -121,23 +157,12 @@ mod tests {
             recording.site(2, |_| 0);
             recording.held_in(name, 5000).object_bytes = objects * MIB;
             recording.process().host = vec![HostSample { anonymous: 400 * MIB, ..HostSample::default() }];
-            let mut run = recording.finished();
             let sample = HostSample {
                 anonymous: (400 + grown) * MIB,
                 private_dirty: Some(80 * MIB),
                 ..HostSample::default()
             };
-            let parent = run.processes[0].pid;
-            run.processes.push(whyoom_evidence::Process {
-                pid: parent + 1,
-                parent,
-                worker: true,
-                forked: true,
-                host: vec![sample],
-                ..Default::default()
-            });
-            let program = whyoom_blame::Program::of(&run);
-            examine(&Context::new(&run, &run.processes[1], &program)).and_then(|finding| finding.bytes)
+            in_worker(recording, vec![sample]).and_then(|finding| finding.bytes)
         };
         assert_eq!(copied("points", 70, 5), Some(75 * MIB));
         assert_eq!([copied("points", 70, 60), copied("points", 20, 5), copied("notes", 70, 5)], [None; 3]);

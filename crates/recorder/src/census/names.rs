@@ -61,9 +61,11 @@ fn stem(name: &str) -> Option<&str> {
     Some(name.trim_end_matches(|last: char| last.is_ascii_digit())).filter(|stem| ![name, ""].contains(stem))
 }
 
-/// Whether a key such as `step-17` is one of a series, and so no name at all.
+/// Whether a key such as `step-17` or `photos/cat.jpg` is one of a series, and so no name at all.
 fn is_serial(key: &str) -> bool {
-    key.ends_with(|last: char| last.is_ascii_digit()) || key.chars().filter(char::is_ascii_digit).count() > 2
+    key.rsplit_once('/').is_some_and(|(_, file)| file.contains('.'))
+        || key.ends_with(|last: char| last.is_ascii_digit())
+        || key.chars().filter(char::is_ascii_digit).count() > 2
 }
 
 impl<'py> Namer<'_, 'py> {
