@@ -86,6 +86,22 @@ def test_a_large_picture_gets_no_patch_where_one_layer_is_a_spike_by_itself(shop
     assert finding["patch"] is None and "smaller batches or crops" in finding["advice"]
 
 
+def test_a_spike_is_blamed_though_its_highest_peak_is_in_the_first_step(shop):
+    program = """
+    import torch
+
+    model, warm_up = torch.nn.Linear(1, 512), torch.ones(1 << 18)
+    for step in range(41):
+        model(torch.ones(8, 1)).sum().backward()
+        if step % 20 == 0:
+            with torch.no_grad():
+                highest = model(torch.ones(60_000, 1)).max().item()
+        warm_up = None
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert shop.line(finding["blame"]).startswith("highest = ")
+
+
 def test_a_lazy_evaluation_that_the_standard_library_runs(shop):
     loop = """
     def error(layers, x):

@@ -312,9 +312,16 @@ fn tallest_step(cx: &Context, memory: &Memory, spikes: &[TallStep]) -> Option<Fi
     let largest = || {
         memory.sites.iter().filter(|site| site.largest_step == tallest.step).max_by_key(|site| site.largest)
     };
+    // `step % n == 0` also holds in the first step, which is no spike but may have all that was seen of them.
+    let first = || {
+        let is_alike = |it: &&Moment| it.step == 1 && share(tallest.peak, it.bytes) >= LEVEL_SHARE;
+        let stack = main_part(cx, memory.summit.as_ref().filter(is_alike)?, tallest.rise());
+        cx.site(memory.device, stack).filter(|site| site.last_step >= tallest.step).map(|_| stack)
+    };
     let stack = summit
         .map(|summit| main_part(cx, summit, tallest.rise()))
         .or_else(|| largest().map(|site| site.stack))
+        .or_else(first)
         .unwrap_or_default();
     let census =
         cx.census(Occasion::Peak).filter(|census| spikes.iter().any(|tall| tall.step == census.step));
