@@ -87,7 +87,9 @@ class Shell:
 
     def __init__(self, shop):
         self.terminal, theirs = pty.openpty()
-        command = ["setsid", "--ctty", "bash", "--norc", "--noediting", "+o", "history", "-i"]
+        # Tests that a script runs in the background inherit an ignored SIGINT.
+        shell = ["env", "--default-signal=INT", "bash", "--norc", "--noediting", "+o", "history", "-i"]
+        command = ["setsid", "--ctty", *shell]
         streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
         self.process = subprocess.Popen(command, cwd=shop.folder, env=shop.env, **streams)
         os.close(theirs)
