@@ -25,6 +25,8 @@ pub const RARE_EVERY: Step = 8;
 
 /// A peak that stands out, from the other steps or the other ranks, does so by at least this much.
 pub const SPIKE: Bytes = 64 * MIB;
+/// A peak is cured when it falls by this part of the excess: another moment may then be the highest.
+pub const PEAK_CURED: f64 = 0.5;
 
 /// Host memory behind one autograd node whose saved tensors are gone, as measured on a GRU's graph.
 pub const GRAPH_NODE: Bytes = 710;

@@ -1,6 +1,7 @@
 //! Before against after, for one finding.
 
 use whyoom_diagnose::causes::leak::Harmless;
+use whyoom_diagnose::thresholds::PEAK_CURED;
 use whyoom_diagnose::{Cause, Finding, Hidden, Note, Shape};
 use whyoom_evidence::{Bytes, Gap, Step};
 
@@ -10,8 +11,6 @@ use crate::measure::{Measure, Reading};
 
 /// Growth is cured when this part of it is gone. Halving it could only take it under the size of a finding.
 const GROWTH_CURED: f64 = 0.8;
-/// A peak is cured when it falls by this part of the excess: another moment may then be the highest.
-const PEAK_CURED: f64 = 0.5;
 /// Growth that the measure shows at less than this part of the finding's rate levels off or is released,
 /// and is judged by its peak.
 const STEADY: f64 = 0.5;

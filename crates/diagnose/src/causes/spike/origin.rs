@@ -9,7 +9,7 @@ use whyoom_knowledge::{Activity, ownership};
 
 use super::{OddTensor, Origin, SPIKE_RATIO, Spike};
 use crate::context::Context;
-use crate::thresholds::{FEWEST_STEPS, SPIKE, share, total};
+use crate::thresholds::{FEWEST_STEPS, PEAK_CURED, SPIKE, share, total};
 use crate::{Finding, holders};
 
 /// The bytes of a float64.
@@ -25,8 +25,6 @@ const HISTORY_SHARE: f64 = 2.0 / 3.0;
 const ONE_LAYER_SHARE: f64 = 0.25;
 const LAYER_BLOCKS: usize = 3;
 const NEARLY_ALL: f64 = 0.9;
-/// A fix removes at least half of a peak's excess.
-const CURED_SHARE: f64 = 0.5;
 
 /// Finds where a peak that `stack` made comes from.
 pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackId) -> Finding {
@@ -227,7 +225,7 @@ fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
     let stays_a_spike = spike.odd_tensor.is_some()
         && largest(2) >= spike.usual_peak.saturating_add(SPIKE)
         && share(largest(2), spike.usual_peak) >= SPIKE_RATIO;
-    part >= if stays_a_spike { CURED_SHARE } else { NEARLY_ALL }
+    part >= if stays_a_spike { 1.0 - PEAK_CURED } else { NEARLY_ALL }
 }
 
 /// Whether the peak is many layers' results, alive at once as only a history keeps them.
