@@ -81,7 +81,7 @@ class Trials:
             raise RuntimeError(f"the program fails with this bug; see {self.logs / bug.name}.txt")
         first = report["findings"][0] if report["findings"] else {}
         blame, holder = first.get("blame") or {"file": "", "line": 0}, first.get("holder") or ""
-        results = [each["verification"]["result"] for each in report["findings"] if each["verification"]]
+        proofs = [each["verification"] for each in report["findings"] if each["verification"]]
         proof = (first.get("verification") or {}).get("result")
         marks = {
             "cause right": first.get("cause") in bug.causes,
@@ -92,8 +92,11 @@ class Trials:
             "all three right": all(marks.values()),
             "store observed": first.get("blame_basis") == "observed",
             "fix proved": proof == "fixed",
-            "wrong patch": any(result in ("no-effect", "broke") for result in results)
+            "wrong patch": any(each["result"] in ("no-effect", "broke") for each in proofs)
             or bool(first.get("patch") and not marks["line right"]),
+            "output changed": any(
+                each["printed"] == "changed" and each["losses"] != "changed" for each in proofs
+            ),
             "falsely healthy": report["verdict"] == "healthy",
         }
         found = (

@@ -142,6 +142,28 @@ def test_a_patch_that_changes_the_losses_is_not_offered_as_wholly_proved(shop):
     assert "only the memory is proved: the losses changed" in done.stderr
 
 
+def test_a_patch_that_changes_a_printed_result_shows_both_lines_and_no_report_keeps_them(shop):
+    program = """
+        import time, torch
+
+        kept = []
+        for step in range(24):
+            kept.append(torch.full((1 << 20,), float(step)))
+        print(f"mean {sum(each.mean() for each in kept) / len(kept):.3f}, time {time.time()}")
+    """
+    old, new = "kept.append(torch.full((1 << 20,), float(step)))", "kept = [torch.full((1 << 20,), 23.0)]"
+    (shop.folder / "my.diff").write_text(
+        f"--- a/train.py\n+++ b/train.py\n@@ -6 +6 @@\n-    {old}\n+    {new}\n"
+    )
+    done = shop.diagnose(program, "--verify", "--patch", "my.diff")
+    verification = done.report["findings"][0]["verification"]
+    assert (verification["result"], verification["printed"]) == ("fixed", "changed")
+    assert "only the memory is proved: the output changed" in done.stderr
+    assert "without it: mean 11.500" in done.stderr
+    assert "with it:    mean 23.000" in done.stderr
+    assert not [path for path in shop.folder.rglob("*") if path.is_file() and b"11.500" in path.read_bytes()]
+
+
 def test_batches_that_were_never_read_are_measured_though_they_are_not_resident(shop):
     program = """
         import torch

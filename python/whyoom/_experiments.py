@@ -19,6 +19,8 @@ from whyoom import _workload
 
 # A loader that is asked for this many batches feeds a loop, and is not being peeked at.
 BATCHES_OF_A_LOOP = 4
+# The characters of a process's output that are compared.
+MOST_PRINTED = 8 << 20
 
 torch: Any = None
 
@@ -53,6 +55,19 @@ def _before(owner: Any, name: str, action: Callable[..., None]) -> None:
         return original(*arguments, **options)
 
     setattr(owner, name, wrapper)
+
+
+def _note_results(key: str) -> None:
+    _digest_losses(key)
+    room = MOST_PRINTED
+
+    def copy_text(text: object = None, /, *_: Any, **__: Any) -> None:
+        nonlocal room
+        if isinstance(text, str) and (room := room - len(text)) > 0:
+            _leave(f"printed-{os.getpid()}", text.encode(errors="replace"))
+
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        _before(stream, "write", copy_text)
 
 
 def _digest_losses(key: str) -> None:
@@ -201,7 +216,7 @@ def _trim_malloc() -> None:
 
 
 _EXPERIMENTS: dict[str, Callable[..., None]] = {
-    "losses": _digest_losses,
+    "results": _note_results,
     "workload": _workload.watch_models,
     "one-batch": _replay_one_batch,
     "loader-alone": _run_loader_alone,

@@ -10,5 +10,6 @@ pub mod loops;
 pub mod objects;
 pub mod ownership;
 pub mod parts;
+pub mod printed;
 
 pub use activity::Activity;

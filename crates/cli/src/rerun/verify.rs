@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use whyoom_evidence::Run;
-use whyoom_prove::verify::{Losses, Outcome, Patch, Request, Verifier};
-use whyoom_report::{Verdict, describe};
+use whyoom_prove::verify::{ChangedLine, Losses, Outcome, Patch, Printed, Request, Verification, Verifier};
+use whyoom_report::{Verdict, describe, printable};
 
 use super::patch::{name_in, offer, quoted, root_of};
 use super::{Condition, Reruns, experiment, patience, value_of};
@@ -21,8 +21,8 @@ const PATCH_FILE: &str = "fix.patch";
 pub struct Verify {
     program: Program,
     reruns: Reruns,
-    /// The experiment that digests losses; a simulated GPU computes none.
-    losses: Option<String>,
+    /// The experiment that notes results; a simulated GPU computes none.
+    results: Option<String>,
     /// The user's own change, to try in place of whyoom's.
     patch: Option<Patch>,
 }
@@ -41,13 +41,13 @@ impl Verify {
             program: program.clone(),
             reruns,
             patch,
-            losses: (!options.simulates()).then(experiment::losses),
+            results: (!options.simulates()).then(experiment::results),
         })
     }
 
     /// Readies the first run, which the user watches as usual.
     pub fn prepare(&self, launch: &mut Launch) {
-        launch.command.envs(self.losses.as_ref().map(|value| (experiment::VARIABLE, value)));
+        launch.command.envs(self.results.as_ref().map(|value| (experiment::VARIABLE, value)));
         if !self.reruns.options.allow_writes {
             let _ = Stream::Stderr
                 .print("whyoom: with --verify, what the program writes to files is thrown away\n");
@@ -65,7 +65,7 @@ impl Verify {
             let condition = Condition {
                 purpose: describe::verify::purpose(&purpose),
                 change: change.clone(),
-                experiment: self.losses.clone(),
+                experiment: self.results.clone(),
                 limits: Limits { steps, duration },
                 ..Condition::default()
             };
@@ -118,11 +118,8 @@ fn closing_words(verifier: &Verifier, is_users_patch: bool, root: &Path, folder:
     }
     if !proven.patch.is_empty() {
         text += &offer(&proven.patch, root, &folder.join(PATCH_FILE))?;
-        let mut reruns = verifier.proofs.iter().filter_map(|proof| proof.verification.as_ref());
-        if reruns.any(|it| it.outcome() == Outcome::Fixed && it.losses == Some(Losses::Changed)) {
-            text +=
-                "\nonly the memory is proved: the losses changed, so read the patch before you apply it\n";
-        }
+        let reruns = verifier.proofs.iter().filter_map(|proof| proof.verification.as_ref());
+        text.extend(reruns.filter(|it| it.outcome() == Outcome::Fixed).find_map(warning));
     }
     if is_users_patch && findings.is_empty() {
         text += "\nnothing was rerun: the program shows no problem without the patch, so there is none for it to fix\n";
@@ -130,4 +127,19 @@ fn closing_words(verifier: &Verifier, is_users_patch: bool, root: &Path, folder:
         text += "\nnothing was rerun: no finding has a patch or a setting to try\n";
     }
     Ok(text)
+}
+
+/// What a proved patch changed besides memory. The program's output may hold values, so no report keeps it.
+fn warning(verification: &Verification) -> Option<String> {
+    let (what, lines) = match (verification.losses, &verification.printed) {
+        (Some(Losses::Changed), _) => ("the losses", String::new()),
+        (_, Some(Printed::Changed(ChangedLine { before, after }))) => (
+            "the output",
+            format!("\n  without it: {}\n  with it:    {}\n", printable(before), printable(after)),
+        ),
+        _ => return None,
+    };
+    Some(format!(
+        "\nonly the memory is proved: {what} changed, so read the patch before you apply it\n{lines}"
+    ))
 }

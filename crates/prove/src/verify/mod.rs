@@ -2,6 +2,7 @@
 
 mod judge;
 mod model;
+mod printed;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -187,14 +188,16 @@ impl Verifier {
         }
     }
 
-    /// Judges a rerun. Before the change is blamed for a failure or for other losses, the program is
+    /// Judges a rerun. Before the change is blamed for a failure or for other results, the program is
     /// run once more without it.
     fn weigh<E>(&mut self, finding: &Finding, after: &Trial, rerun: Rerun<E>) -> Result<Verification, E> {
         let mut verification = judge(finding, &self.current, after);
         let agree = judge::losses_agree(&self.current, after);
         let (fixed, broke) =
             (verification.outcome() == Outcome::Fixed, verification.outcome() == Outcome::Broke);
-        if self.control.is_none() && (broke || (fixed && agree == Some(false))) {
+        let reprinted = printed::differences(&self.current, after);
+        let differs = agree == Some(false) || reprinted.as_ref().is_some_and(|found| !found.is_empty());
+        if self.control.is_none() && (broke || (fixed && differs)) {
             let steps = judge::reach(&self.current);
             self.control = Some(rerun(Request { purpose: Purpose::Control, change: &self.proven, steps })?);
         }
@@ -216,6 +219,11 @@ impl Verifier {
                 _ => Losses::Incomparable,
             };
             verification.losses = Some(losses);
+            verification.printed = reprinted.map(|found| {
+                // Where the losses vary, a coarse result can come out the same twice by chance.
+                let anyway = control.filter(|_| repeats != Some(false));
+                printed::blame(found, anyway.and_then(|control| printed::differences(&self.current, control)))
+            });
             if !self.same_files && losses != Losses::Same {
                 verification.judgement = Judgement::FilesMayDiffer;
             }

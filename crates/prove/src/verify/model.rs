@@ -17,6 +17,8 @@ pub struct Verification {
     /// Set if the finding had ended the first run, and the rerun got past that.
     pub past_failure: Option<PastFailure>,
     pub losses: Option<Losses>,
+    /// `None` if the runs printed no results to compare.
+    pub printed: Option<Printed>,
     pub tried: Tried,
 }
 
@@ -29,6 +31,7 @@ impl Verification {
             figures: None,
             past_failure: None,
             losses: None,
+            printed: None,
             tried: Tried::OwnFix,
         }
     }
@@ -126,6 +129,22 @@ pub enum Losses {
     Simulated,
     NoBackwardPass,
     Incomparable,
+}
+
+/// Whether a change left the numbers that the program prints as they were, but for rounding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Printed {
+    Same,
+    Changed(ChangedLine),
+    /// Those that differ do so even without the change.
+    Nondeterministic,
+}
+
+/// One line of output, without the change and with it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ChangedLine {
+    pub before: String,
+    pub after: String,
 }
 
 /// The change that the rerun had.

@@ -238,6 +238,20 @@ fn losses_are_said_to_change_only_in_a_program_that_repeats_itself() {
 }
 
 #[test]
+fn a_printed_number_is_said_to_change_only_if_it_repeats_without_the_change() {
+    let with = |trial: Trial, text: &str| Trial { printed: vec![format!("{text}\n")], ..trial };
+    let printed = |reruns: &[&str]| {
+        let reruns = reruns.iter().map(|text| with(flat(100), text)).collect();
+        verdict(with(leaking(SOURCE, "a", 1), "7.5 0.91"), reruns).printed
+    };
+    assert_eq!(printed(&["7.5 0.91"]), Some(Printed::Same));
+    assert_eq!(printed(&["8.5 0.91", "6.5 0.91"]), Some(Printed::Nondeterministic));
+    let lines = ChangedLine { before: "7.5 0.91".into(), after: "8.5 0.72".into() };
+    assert_eq!(printed(&["8.5 0.72", "6.5 0.91"]), Some(Printed::Changed(lines)));
+    assert_eq!(printed(&["done"]), None);
+}
+
+#[test]
 fn runs_that_may_have_started_from_different_files_prove_nothing() {
     let mut verifier = Verifier::new(leaking(SOURCE, "a", 1), false);
     verifier.run(&mut |_| Ok::<_, ()>(flat(100))).unwrap();

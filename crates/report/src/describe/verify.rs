@@ -6,7 +6,8 @@ use whyoom_evidence::units::{count, number, size};
 use whyoom_knowledge::Activity;
 use whyoom_prove::Measure;
 use whyoom_prove::verify::{
-    Comparison, Figures, Fix, FixKind, Judgement, Losses, Missing, Proof, Purpose, Tried, Verification,
+    Comparison, Figures, Fix, FixKind, Judgement, Losses, Missing, Printed, Proof, Purpose, Tried,
+    Verification,
 };
 
 use super::{describe, gaps, loop_kind, summary};
@@ -63,11 +64,16 @@ fn verification(verification: &Verification) -> model::Verification {
         before: verification.figures.map(|it| figures(it.before)),
         after: verification.figures.map(|it| figures(it.after)),
         losses: match verification.losses {
-            Some(Losses::Same) => Some(model::Losses::Same),
-            Some(Losses::Changed) => Some(model::Losses::Changed),
-            Some(Losses::Nondeterministic) => Some(model::Losses::Nondeterministic),
+            Some(Losses::Same) => Some(model::Sameness::Same),
+            Some(Losses::Changed) => Some(model::Sameness::Changed),
+            Some(Losses::Nondeterministic) => Some(model::Sameness::Nondeterministic),
             _ => None,
         },
+        printed: verification.printed.as_ref().map(|printed| match printed {
+            Printed::Same => model::Sameness::Same,
+            Printed::Changed(_) => model::Sameness::Changed,
+            Printed::Nondeterministic => model::Sameness::Nondeterministic,
+        }),
     }
 }
 
@@ -108,7 +114,8 @@ fn clauses(verification: &Verification) -> Vec<String> {
         }
         Judgement::CannotPatch(error) => Some(error.clone()),
     });
-    clauses.extend(verification.losses.map(|it| losses(it).to_owned()));
+    clauses
+        .extend(results(verification.losses, verification.printed.as_ref()).into_iter().map(str::to_owned));
     if verification.judgement == Judgement::FilesMayDiffer {
         clauses.push("with --allow-writes, the runs may have started from different files".into());
     }
@@ -156,6 +163,21 @@ fn comparison(Comparison { measure, before, after }: Comparison, steps: Step) ->
         size(after.peak),
         count(steps, "step")
     )
+}
+
+fn results(of_losses: Option<Losses>, printed: Option<&Printed>) -> Vec<&'static str> {
+    let of_printed = match (of_losses, printed) {
+        (Some(Losses::Same), Some(Printed::Same)) => {
+            return vec!["the losses and the numbers that it prints stayed the same"];
+        }
+        (_, None) | (Some(Losses::Changed | Losses::Nondeterministic), _) => None,
+        (_, Some(Printed::Same)) => Some("the numbers that it prints stayed the same"),
+        (_, Some(Printed::Changed(_))) => Some("a number that it prints changed"),
+        (_, Some(Printed::Nondeterministic)) => {
+            Some("the only printed numbers that differ do so from run to run")
+        }
+    };
+    of_losses.map(losses).into_iter().chain(of_printed).collect()
 }
 
 fn losses(losses: Losses) -> &'static str {

@@ -14,7 +14,10 @@ pub struct Verification {
     pub steps: Option<Step>,
     pub before: Option<Figures>,
     pub after: Option<Figures>,
-    pub losses: Option<Losses>,
+    /// Every loss, bit for bit.
+    pub losses: Option<Sameness>,
+    /// The numbers that the program prints, but for times, memory and rounding.
+    pub printed: Option<Sameness>,
 }
 
 json_enum! {
@@ -34,10 +37,11 @@ pub struct Figures {
     pub peak: Bytes,
 }
 
-/// Whether a change left every loss as it was, bit for bit.
+/// Whether a change left results as they were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Losses {
+#[schemars(rename = "Losses")]
+pub enum Sameness {
     Same,
     Changed,
     /// They differ between runs even without the change.

@@ -159,6 +159,7 @@ pub fn spike() -> Report {
             before: None,
             after: None,
             losses: None,
+            printed: None,
         }),
         marks: vec![
             mark(at("model.py", 7), "\treturn self.层(x)", "allocated here", false),
