@@ -18,7 +18,7 @@ const BACK_REFERENCES: &[&str] = &["parent", "owner", "prev", "root"];
 
 pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let Root::Cycle { name, around: links, defined_at } = &holder.path.root else {
-        return retained::culprit(seen, holder, None);
+        return retained::objects(seen, holder);
     };
     let around: Vec<_> = links.iter().map(Reference::of).collect();
     let defined = defined_at.as_ref().and_then(|(file, line)| seen.project.statement_at(file, *line));

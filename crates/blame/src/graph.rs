@@ -27,7 +27,7 @@ pub(crate) fn culprit<'a>(
     }
     // A kept exception has its frames' variables, with or without a history.
     if holder.objects.iter().any(|it| it.via == Reference::Attribute("__traceback__"))
-        && let Some(culprit) = retained::culprit(seen, holder, None)
+        && let Some(culprit) = retained::objects(seen, holder)
         && matches!(culprit.advice, Advice::DropTraceback { .. })
     {
         return Some((culprit, None));

@@ -86,7 +86,7 @@ pub(crate) fn view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'
 
 /// Many slices that were collected before the steps.
 pub(crate) fn views<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
-    let culprit = holder.first_many().and_then(|_| retained::culprit(seen, holder, Some(&[])))?;
+    let culprit = holder.first_many().and_then(|_| retained::views(seen, holder, &[]))?;
     (matches!(culprit.advice, Advice::CopyView { .. }) && !seen.is_in_step(culprit.at)).then_some(culprit)
 }
 

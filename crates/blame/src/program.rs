@@ -107,7 +107,7 @@ impl Program {
         holder.is_weights |= question.is_weights;
         let (culprit, rival) = match question.fault {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
-            Fault::Stale => (stale::culprit(&seen, holder.clone(), question.rivals)?, None),
+            Fault::Stale => (stale::culprit(&seen, holder.clone(), question.siblings)?, None),
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
             Fault::Leftover | Fault::SoleLeftover => {
                 let found = set_up::leftover(&seen, &holder, question.fault == Fault::SoleLeftover)
@@ -126,8 +126,8 @@ impl Program {
             Fault::FinishedInHandler => (crate::library::finished_handler(&seen, &holder)?, None),
             Fault::UsedEarly => (crate::early::culprit(&seen, &holder)?, None),
             Fault::Cycle => (cycle::culprit(&seen, &holder)?, None),
-            Fault::View => (retained::culprit(&seen, &holder, Some(question.rivals))?, None),
-            Fault::Retained => (retained::culprit(&seen, &holder, None)?, None),
+            Fault::View => (retained::views(&seen, &holder, question.siblings)?, None),
+            Fault::Retained => (retained::objects(&seen, &holder)?, None),
         };
         let spoken = spoken::path(&holder, culprit.at.statement());
         let basis = if seen.saw(culprit.at) { Basis::Observed } else { Basis::Inferred };

@@ -48,9 +48,10 @@ pub struct Question<'a> {
     pub dtype: &'a str,
     /// Whether most of its bytes are a model's weights. The path to those of a deep model ends before them.
     pub is_weights: bool,
-    /// Other variables that lead into the same autograd history; for [`Fault::Stale`], other parts of the same value; for
-    /// [`Fault::View`], the holder's other views.
+    /// Other variables that lead into the same autograd history.
     pub rivals: &'a [HolderPath],
+    /// The paths to what else the same holder keeps.
+    pub siblings: &'a [HolderPath],
     /// The stacks that made the held blocks, largest first.
     pub allocations: &'a [Vec<Frame>],
     /// The stack that ends in the step loop; it may be empty.

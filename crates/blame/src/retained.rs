@@ -13,11 +13,25 @@ use crate::shortlist::Shortlist;
 use crate::values::narrowed;
 use crate::{containers, library, records, tasks, uses};
 
-/// With `views`, the holder keeps views, and those are its paths to others.
-pub(crate) fn culprit<'a>(
+pub(crate) fn objects<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+    culprit(seen, holder, advise)
+}
+
+pub(crate) fn views<'a>(
     seen: &Seen<'a>,
     holder: &Holder<'a>,
-    views: Option<&'a [HolderPath]>,
+    siblings: &'a [HolderPath],
+) -> Option<Culprit<'a>> {
+    culprit(seen, holder, |found| {
+        if found.indirect { advise(found) } else { views_side_by_side(seen, found, siblings) }
+    })
+}
+
+/// `of_store` is for a plain store, which no library, task or registry makes.
+fn culprit<'a>(
+    seen: &Seen<'a>,
+    holder: &Holder<'a>,
+    of_store: impl FnOnce(&Match<'a, '_>) -> Culprit<'a>,
 ) -> Option<Culprit<'a>> {
     if let Some(culprit) = library::culprit(seen, holder) {
         return Some(culprit);
@@ -32,18 +46,16 @@ pub(crate) fn culprit<'a>(
     if let Some(registration) = repeated_hook(found.store.site) {
         return Some(Culprit::of_rule(hook_in_loop::finding(registration), Advice::RemoveHook));
     }
-    if let Some(culprit) = registration(seen, &found) {
-        return Some(culprit);
-    }
-    if let Some(others) = views.filter(|_| !found.indirect) {
-        return Some(views_side_by_side(seen, &found, others));
-    }
+    Some(registration(seen, &found).unwrap_or_else(|| of_store(&found)))
+}
+
+fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {
     match exception_kept::exception_in(found.store.value) {
-        Some(error) if found.rest().iter().any(is_traceback) => Some(Culprit::of_rule(
+        Some(error) if found.rest().iter().any(is_traceback) => Culprit::of_rule(
             exception_kept::finding(&found.store, error),
             Advice::DropTraceback { closes_cycle: false },
-        )),
-        _ => records::advise(&found).or_else(|| Some(containers::advise(&found))),
+        ),
+        _ => records::advise(found).unwrap_or_else(|| containers::advise(found)),
     }
 }
 

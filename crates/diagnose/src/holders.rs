@@ -178,6 +178,7 @@ pub fn question<'a>(
         is_weights: !is_history(holding)
             && total(holding.blocks.iter().map(|block| block.parameters)) > block_bytes(holding) / 2,
         rivals: &holding.rivals,
+        siblings: &[],
         allocations,
         step_loop,
         stored_at: &[],

@@ -20,6 +20,7 @@ fn added(end: &str, caller: &str) -> Option<String> {
         dtype: "float32",
         is_weights: false,
         rivals: &[],
+        siblings: &[],
         allocations: &[],
         step_loop: &[],
         stored_at: &[],

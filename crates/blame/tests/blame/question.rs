@@ -102,7 +102,7 @@ pub fn path(files: &[(String, String)], notation: &str) -> HolderPath {
     parse(files, notation).0
 }
 
-/// Asks about a holder; rivals follow it, each after ` | `.
+/// Asks about a holder; its rivals or siblings follow it, each after ` | `.
 pub fn ask(text: &str, fault: Fault, notation: &str, allocated: &[&str]) -> Option<Answer> {
     ask_having_seen(text, fault, notation, allocated, &[])
 }
@@ -117,7 +117,7 @@ pub fn ask_having_seen(
 ) -> Option<Answer> {
     let (files, mut paths) = (files(text), notation.split(" | "));
     let (holder, types, counts) = parse(&files, paths.next().unwrap());
-    let rivals: Vec<_> = paths.map(|rival| path(&files, rival)).collect();
+    let others: Vec<_> = paths.map(|other| path(&files, other)).collect();
     let (allocations, stored_at) = ([stack(text, allocated)], stack(text, stored));
     let mut executed = Executed::default();
     executed.add_path(&holder, &types);
@@ -130,7 +130,8 @@ pub fn ask_having_seen(
         sizes: &[64, 4],
         dtype: "float32",
         is_weights: false,
-        rivals: &rivals,
+        rivals: &others,
+        siblings: &others,
         allocations: &allocations,
         step_loop: &Vec::from_iter(frame(&files, "# the steps")),
         stored_at: &stored_at,

@@ -179,9 +179,8 @@ fn held(
     let mut finding = cx.finding(leak, memory);
     let stored_at = &holders::observed_store(cx, holdings);
     let question = Question { stored_at, ..holders::question(main, fault, allocations, step_loop) };
-    let views = (fault == Fault::View).then(|| holdings.views_like(main));
-    let rivals = views.as_deref().unwrap_or(question.rivals);
-    let answer = cx.program.culprit(&Question { rivals, ..question });
+    let siblings = &if fault == Fault::View { holdings.views_like(main) } else { Vec::new() };
+    let answer = cx.program.culprit(&Question { siblings, ..question });
     // The store stands even if the source cannot be read, or makes nothing of it.
     let store = stored_at.iter().find(|frame| frame.user).or(stored_at.first());
     finding.blame = store.map(|frame| Blame { line: cx.line(frame), basis: Basis::Observed });

@@ -72,7 +72,7 @@ pub(super) fn deletable<'a>(
     let describe = |(mut variable, holder): (HolderPath, Holdings<'a>)| {
         let mut bytes =
             Some(total(holder.0.iter().map(|entry| entry.1))).filter(|&bytes| bytes >= NOTEWORTHY)?;
-        let rivals: Vec<_> = holder.0.iter().take(MOST_PARTS).map(|it| it.0.path.clone()).collect();
+        let siblings: Vec<_> = holder.0.iter().take(MOST_PARTS).map(|it| it.0.path.clone()).collect();
         let ask = |main: &'a Holding| {
             let block = main.blocks.iter().max_by_key(|block| weigh(block))?;
             let site = cx.site(block.device, block.stack).filter(|site| site.last_step > 0);
@@ -80,7 +80,7 @@ pub(super) fn deletable<'a>(
             let allocations = [cx.frames(block.stack)];
             let fault = if fault == Fault::Leftover { holders::leftover_fault(main) } else { fault };
             let question =
-                Question { rivals: &rivals, ..holders::question(main, fault, &allocations, &step_loop) };
+                Question { siblings: &siblings, ..holders::question(main, fault, &allocations, &step_loop) };
             Some((main, block, cx.program.culprit(&question)?))
         };
         // One of an object's models may be idle beside the one that trains.
