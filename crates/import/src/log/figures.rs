@@ -136,7 +136,8 @@ pub fn of_kill(lines: &[Line], message: &Message) -> HostFigures {
         Enforcer::Slurm => {
             let after = &lines[message.index..];
             let limit = following(after, SLURM_LIMIT).map(|it| format!("{it}k"));
-            figures.limit = limit.or_else(|| following(after, SEFF_LIMIT)).and_then(|it| bytes(&it));
+            let limit = limit.or_else(|| SLURM_REPORTED_LIMIT.iter().find_map(|it| following(after, it)));
+            figures.limit = limit.or_else(|| in_sacct(&lines[..=message.index])).and_then(|it| bytes(&it));
         }
         Enforcer::Machine => {}
     }
@@ -156,6 +157,16 @@ fn read_cgroup(lines: &[Line], figures: &mut HostFigures) {
             (figures.used, figures.limit) = (bytes(&found[1]), bytes(&found[2]));
         }
     }
+}
+
+/// What the job on the last of `lines` asked for. Its own row has no other size, since use is counted for its steps.
+fn in_sacct(lines: &[Line]) -> Option<String> {
+    let fields = |line: &Line| Vec::from_iter(line.text.split([' ', '\t', '|']).map(str::to_owned));
+    let job = lines.last()?.text.split([' ', '\t', '|', '.']).next()?;
+    let header = lines.iter().rposition(|line| line.text.contains(SACCT_REQUEST_COLUMN))?;
+    let (row, size) = (lines[header..].iter().map(fields).find(|row| row[0] == job)?, pattern(SACCT_REQUEST));
+    let sizes: Vec<_> = row.iter().filter_map(|field| Some(size.captures(field)?[1].to_owned())).collect();
+    <[String; 1]>::try_from(sizes).ok().map(|[size]| size)
 }
 
 fn table(lines: &[Line]) -> String {

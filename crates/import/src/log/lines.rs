@@ -23,6 +23,8 @@ static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
 static COLAB_LINK: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\[([^\s\[\]]+)\]\(https://localhost:8080/#\)"));
 
+static HTML_BREAK: LazyLock<Regex> = LazyLock::new(|| pattern("<br ?/?>"));
+
 /// Where the lines of a traceback began, before a web page ran them together.
 static RUN_TOGETHER: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
@@ -86,6 +88,7 @@ pub fn encoding(head: &[u8]) -> Option<&'static Encoding> {
 pub fn plain(text: &str) -> String {
     let text = ESCAPES.replace_all(text, "");
     let text = COLAB_LINK.replace_all(&text, "$1");
+    let text = HTML_BREAK.replace_all(&text, "\r");
     let mut plain = String::with_capacity(text.len());
     for line in text.split_inclusive('\n') {
         // JSON logs and notebooks hold a traceback as one string.

@@ -67,4 +67,9 @@ pub const CONTAINER_LIMIT: &str = r"Limits:\n(?:[a-z./-]+: +\S+\n)*?memory: +([0
 pub const AFTER_LIMITS: Wordings = &["Requests:", "Environment:", "Mounts:"];
 /// In KiB.
 pub const SLURM_LIMIT: &str = r"exceeded memory limit \([0-9]+ > ([0-9]+)\)";
-pub const SEFF_LIMIT: &str = r"Memory Efficiency: +[0-9.]+% of ([0-9.]+ [KMGT]B)";
+/// In the reports of seff, and of scontrol for one node.
+pub const SLURM_REPORTED_LIMIT: Wordings =
+    &[r"Memory Efficiency: +[0-9.]+% of ([0-9.]+ [KMGT]B)", r"TRES=cpu=[0-9]+,mem=([0-9.]+[MGT]),node=1\b"];
+pub const SACCT_REQUEST_COLUMN: &str = "ReqMem";
+/// With `c` after it, it would be for each core.
+pub const SACCT_REQUEST: &str = "^([0-9.]+[MGT])n?$";

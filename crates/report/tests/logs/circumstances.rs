@@ -187,6 +187,12 @@ fn trainers_predictions_are_known_in_a_traceback_of_colabs() {
 }
 
 #[test]
+fn a_traceback_with_the_line_breaks_of_a_web_page_is_read() {
+    let log = format!("{}{FULL}", through("run()", "tool/api.py", "predict"));
+    says(&log.replace('\n', "<br>"), &["cause is a model and an input"]);
+}
+
+#[test]
 fn predictions_are_told_from_training() {
     let predicting = through("run()", "tool/api.py", "predict");
     says(&format!("{predicting}{FULL}"), &["cause is a model and an input", "no_grad"]);

@@ -41,6 +41,12 @@ fn other_wordings() {
             "State: OUT_OF_MEMORY (exit code 0)\nCores: 4\nMemory Efficiency: 99.86% of 16.00 GB",
             "limit of 16 GiB",
         ),
+        (
+            "JobID  ReqMem  MaxRSS  State\n6  8G  COMPLETED\n7  16Gn  FAILED\n7.batch  16Gn  15.9G  OUT_OF_ME+",
+            "limit of 16 GiB",
+        ),
+        ("JobID|ReqMem|State\n7|4Gc|OUT_OF_MEMORY", "!4 GiB"),
+        ("JobState=OUT_OF_MEMORY Reason=OutOfMemory\nReqTRES=cpu=4,mem=16G,node=1", "limit of 16 GiB"),
         ("   JobState=OUT_OF_MEMORY Reason=OutOfMemory Dependency=(null)", "Slurm killed"),
         ("Slurm Job_id=7 Name=train Failed, Run time 00:12:01, OUT_OF_MEMORY", "Slurm killed"),
         ("fit-0   0/1   OOMKilled   0   2m", "container was killed"),
