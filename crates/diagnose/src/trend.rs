@@ -253,7 +253,7 @@ fn steady(first: Point, later: &[Point], end: Step, precision: Precision) -> Opt
 
 /// A table that is swept now and then seems to keep all that came since the last sweep. It has filled if it goes on
 /// falling back, and gets no higher in the last third of the steps than in the one before. The step by which it had.
-fn swept_since(points: &[Point], end: Step, third: Step, grown: Bytes) -> Option<Step> {
+pub fn swept_since(points: &[Point], end: Step, third: Step, grown: Bytes) -> Option<Step> {
     let from = |steps: Step| points.partition_point(|point| point.step <= end.saturating_sub(steps));
     let (middle, last) = (points.get(from(2 * third)..from(third))?, points.get(from(third)..)?);
     let top = |points: &[Point]| points.iter().map(|point| point.value).max();

@@ -118,7 +118,7 @@ pub fn record_path<'a>(store: &Store<'a>) -> Option<Path<'a>> {
 }
 
 /// Whether indexing gives the stored object, as a list does; another dataset makes a new one.
-fn is_stored_plainly(path: &Path<'_>) -> bool {
+pub(super) fn is_stored_plainly(path: &Path<'_>) -> bool {
     let Some(container) = path.base.parent() else { return false };
     let makes_items = |node: &Node| {
         let name = node.name().to_lowercase();

@@ -20,6 +20,7 @@ pub mod metric_not_reset;
 pub mod output_on_ctx;
 pub mod predictions_kept;
 pub mod prepared_in_loop;
+pub mod record_left_on_gpu;
 pub mod slice_kept;
 pub mod state_not_detached;
 pub mod unscheduled_profiler;
@@ -97,6 +98,7 @@ rules! {
     OutputOnCtx in output_on_ctx,
     PredictionsKept in predictions_kept,
     PreparedInLoop in prepared_in_loop,
+    RecordLeftOnGpu in record_left_on_gpu,
     SliceKept in slice_kept,
     StateNotDetached in state_not_detached,
     UnscheduledProfiler in unscheduled_profiler,

@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     summary: "One position of each batch's output is kept as a view, without a copy.",
     why: "`hidden[:, 0]` shares the storage of `hidden`, and `.detach()`, `.numpy()` and, on the CPU, `.cpu()` \
           share it too. Keeping one token's vector keeps the whole sequence.",
-    spared: "Slices that are copied or computed with; `.cpu()` in a file that uses CUDA; and slices not known \
+    spared: "Slices that are copied or computed with; `.cpu()` of the slice, in a file that uses CUDA; and slices not known \
              to drop a sequence dimension, such as one column of two scores.",
     patch: "Adds `.clone()`, or `.copy()` for an array. Safe unless the base or the view may be changed in place.",
     bad: r#"
@@ -116,13 +116,15 @@ fn is_thin_view<'a>(value: Node<'a>, loop_node: Node<'a>) -> bool {
         .collect();
     let [batch, position, rest @ ..] = &index[..] else { return false };
     let named = SEQUENCE_WORDS.iter().any(|word| whole.text().contains(word));
-    let moved = value.dependencies().iter().any(|node| node.is_call(&["cpu"]))
+    // A slice of what is already on the CPU is a view of that.
+    let before = whole.dependencies();
+    let moved = value.dependencies().iter().any(|node| node.is_call(&["cpu"]) && !before.contains(node))
         && value.module().text().contains("cuda");
     batch.text() == ":"
         && matches!(position.text(), "0" | "-1")
         && (named || !rest.is_empty())
         && !moved
-        && whole.dependencies().into_iter().any(|node| loop_node.runs(node) && node.is_forward_pass())
+        && before.into_iter().any(|node| loop_node.runs(node) && node.is_forward_pass())
 }
 
 pub fn finding<'a>(site: Node<'a>, view: Node<'a>, is_array: bool) -> Finding<'a> {

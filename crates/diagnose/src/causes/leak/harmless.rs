@@ -6,6 +6,7 @@ use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Ste
 
 use super::Limit;
 use super::candidates::{Candidate, SiteGrowth};
+use super::site_trends::sum_of;
 use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, scale, share, total};
 use crate::trend::{self, Shape, Trend};
@@ -95,6 +96,7 @@ impl Growth<'_> {
             Shape::Levelled => Some(Harmless::Levelled { until: self.trend.until }),
             Shape::Sawtooth if self.steps_held() < COLLECTING_STEPS => Some(Harmless::ShortLived),
             Shape::Sawtooth => Some(Harmless::Released),
+            Shape::Growing if let Some(until) = self.full_since() => Some(Harmless::Levelled { until }),
             Shape::Growing if self.is_latest_result() => Some(Harmless::LatestResult),
             Shape::Growing if self.is_regrown() => Some(Harmless::Regrown),
             Shape::Growing if self.follows_parameters() => Some(Harmless::FollowsParameters),
@@ -179,6 +181,13 @@ impl Growth<'_> {
     fn is_seen_to_chain(&self) -> bool {
         self.finding.blame.as_ref().is_some_and(|it| it.basis == Basis::Observed)
             && matches!(self.finding.advice, Some(Advice::DetachFolded { .. } | Advice::DetachStored { .. }))
+    }
+
+    /// Several lines may fill one table that evicts. Their shares of it wander, and only their sum levels off.
+    fn full_since(&self) -> Option<Step> {
+        let sites: Vec<&Site> = self.candidate.sites.iter().map(|part| part.site).collect();
+        let (sum, end) = sum_of(&sites, self.trend.until).filter(|_| sites.len() > 1)?;
+        trend::swept_since(&sum.points, end, end / 3, self.trend.bytes)
     }
 
     fn is_latest_result(&self) -> bool {

@@ -84,13 +84,19 @@ fn tallest(sites: &[&Site], until: Step) -> Bytes {
 /// So it is with a recursion that goes deeper each time, as `deepcopy` of a growing chain does: each depth is a stack.
 fn joint_growth(cx: &Context, sites: &[&Site]) -> Option<Trend> {
     let end = sites.iter().map(|site| end_of(cx, site)).max()?;
+    let (sum, exact_end) = sum_of(sites, end)?;
+    // Even teeth, seen at those steps alone, can look like a slow climb.
+    let is_rising = share(tallest(sites, end / 2), tallest(sites, end)) < EARLY_SHARE;
+    until(&sum, exact_end).filter(|trend| is_rising && trend.shape == Shape::Growing)
+}
+
+/// What these stacks have together, and the last step up to `end` at which that is known.
+pub fn sum_of(sites: &[&Site], end: Step) -> Option<(Track, Step)> {
     // A coarse track is exact only where its windows end.
     let coarseness = sites.iter().map(|site| site.live.coarseness).max()?;
     let window = (1 as Step).checked_shl(coarseness)? - 1;
     let points = sites.iter().flat_map(|site| &site.live.points);
     let steps: BTreeSet<Step> = points.map(|point| point.step | window).filter(|&step| step <= end).collect();
     let sum = steps.into_iter().map(|step| (step, total(sites.iter().map(|site| site.live.at(step)))));
-    // Even teeth, seen at those steps alone, can look like a slow climb.
-    let is_rising = share(tallest(sites, end / 2), tallest(sites, end)) < EARLY_SHARE;
-    until(&sum.collect(), end & !window).filter(|trend| is_rising && trend.shape == Shape::Growing)
+    Some((sum.collect(), end & !window))
 }

@@ -71,6 +71,17 @@ fn what_takes_the_place_of_something_else_is_harmless() {
 }
 
 #[test]
+fn a_table_that_two_lines_fill_is_full_when_their_sum_is() {
+    let with = |yields: u64| {
+        let mut recording = list(Recording::training(300), 40, |step| step.min(100) + step / 3);
+        recording.site(3, |step| step.min(100) + step % 4 - step.saturating_sub(100) * yields / 3);
+        recording.held_in("kept", 40);
+        harmless(recording)
+    };
+    assert!(matches!([with(1), with(0)], [Some(Harmless::Levelled { .. }), None]));
+}
+
+#[test]
 fn a_buffer_that_has_filled_is_harmless() {
     let filled = list(Recording::training(100), 40, |step| step.min(60));
     assert_eq!(harmless(filled), Some(Harmless::Levelled { until: 60 }));
