@@ -205,3 +205,22 @@ def test_a_rare_line_that_enlarges_the_input_is_blamed(shop):
     """
     [finding] = shop.diagnose(program).report["findings"]
     assert finding["cause"] == "spike" and "interpolate" in shop.line(finding["blame"])
+
+
+def test_a_rare_branch_is_blamed_though_the_usual_lines_make_the_input_from_it(shop):
+    program = """
+    import torch
+
+    def tiled(points):
+        return torch.cat([points + shift for shift in range(12)])
+
+    model = torch.nn.Linear(3, 512)
+    for step in range(30):
+        points = torch.ones(24, 3)
+        if step == 20:
+            points = tiled(points)
+        pairs = points[:, None] - points[None]
+        model(pairs).tanh().sum().backward()
+    """
+    [finding] = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], shop.line(finding["blame"])) == ("spike", "points = tiled(points)")

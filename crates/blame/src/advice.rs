@@ -246,7 +246,11 @@ pub enum Advice {
     ClearCheckpoint {
         attribute: String,
     },
-    /// A cached loader that only set-up calls, and more than once.
+    /// A cached loader that only set-up calls.
+    UncacheLoader {
+        function: String,
+    },
+    /// The same, in a loop.
     ClearFunctionCache {
         function: String,
     },

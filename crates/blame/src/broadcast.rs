@@ -38,10 +38,15 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, variables: &[Variable]) -> Option<Cul
         let is_similarity = operation.is_call(&["cosine_similarity"]);
         let is_narrow = new_dimension(rows).is_some()
             && sizes(source, variables).is_some_and(|it| matches!(it, [_, .., last] if *last < NARROW));
+        let least_rank = batch_of(rows, variables)
+            .filter(|_| operation.operator() != "@" && operation.is(Kind::Operation))
+            .map_or(0, |it| it.1);
         let whole = match is_similarity {
             true => operation.argument(2, "dim").filter(is_last).map(|_| Rowwise::of(operation))?,
             false if is_narrow && let Some(whole) = Rowwise::reduced_and_totalled(operation) => whole,
-            false => Rowwise::reduced_fully(operation).or_else(|| Rowwise::totalled(operation))?,
+            false => {
+                Rowwise::reduced_fully(operation, least_rank).or_else(|| Rowwise::totalled(operation))?
+            }
         };
         // A backward pass would keep every chunk's intermediate results.
         let has_no_graph = stack.iter().any(|line| line.gradients_are_off())

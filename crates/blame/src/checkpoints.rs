@@ -69,17 +69,35 @@ pub(crate) fn out_of_view<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Cu
         .or_else(|| in_closure_of_set_up(seen, holder))
 }
 
-/// A checkpoint in the cache of the function that loads it, which no step calls.
-fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+/// A checkpoint or a model in the cache of the function that makes it, which no step calls.
+pub(crate) fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
     let culprit =
         holder.passes_through("_lru_cache_wrapper").then(|| library::function_cache(seen, holder))??;
     let function = culprit.at.statement();
     let body = function.child(Role::Body)?;
-    if !function.walk().any(Node::loads_checkpoint) || seen.is_in_step(body) {
+    // The run does not show whether a model has other users.
+    let is_used_up = |call: &Node<'a>| {
+        !sharing::may_be_kept(*call) && !sharing::sharers(*call).any(|it| seen.is_for_steps(it))
+    };
+    let is_idle = match holder.is_weights {
+        true => {
+            let mut mentions = [Kind::Name, Kind::Attribute]
+                .into_iter()
+                .flat_map(|kind| seen.project.named(kind, function.name()));
+            mentions.all(|it| {
+                it.is_written() || it.under(Kind::Call, Role::Callee).is_some_and(|call| is_used_up(&call))
+            }) && !function.callers().is_empty()
+        }
+        false => function.walk().any(Node::loads_checkpoint),
+    };
+    if !is_idle || seen.is_in_step(body) {
         return None;
     }
     if !body.repeats() {
-        return Some(culprit);
+        return Some(Culprit {
+            advice: Advice::UncacheLoader { function: function.name().into() },
+            ..culprit
+        });
     }
     // Set-up asks for it again and again, so the cache is of use until that is over.
     let calls = function.callers();

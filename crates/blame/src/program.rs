@@ -111,7 +111,10 @@ impl Program {
             Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
             Fault::Leftover | Fault::SoleLeftover => {
                 let found = set_up::leftover(&seen, &holder, question.fault == Fault::SoleLeftover)
-                    .or_else(|| shared_table::leftover(&seen, &holder));
+                    .or_else(|| shared_table::leftover(&seen, &holder))
+                    .or_else(|| {
+                        crate::checkpoints::in_function_cache(&seen, &holder).filter(|_| holder.is_weights)
+                    });
                 (found.or_else(|| crate::idle_model::culprit(&seen, &holder))?, None)
             }
             Fault::LeftoverView => {
@@ -214,6 +217,12 @@ impl Program {
     /// Where a rare branch sets a size that this line then makes a tensor of.
     pub fn rare_size(&self, frame: &Frame) -> Option<Spot> {
         crate::rare_size::assignment(self.project().statement_at(&frame.file, frame.line)?).map(Spot::of)
+    }
+
+    /// Whether the line `from` is a branch, with a value that the line `to` computes with.
+    pub fn is_branch_before(&self, from: &Frame, to: &Frame) -> bool {
+        let [from, to] = [from, to].map(|frame| self.project().statement_at(&frame.file, frame.line));
+        from.zip(to).is_some_and(|(from, to)| crate::rare_size::feeds(from, to))
     }
 
     pub fn is_loop_header(&self, frame: &Frame) -> bool {

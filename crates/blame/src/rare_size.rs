@@ -26,3 +26,12 @@ pub(crate) fn assignment(statement: Node<'_>) -> Option<Node<'_>> {
     overrides.dedup();
     Shortlist::of(overrides).sole()
 }
+
+/// Whether `branch` is under a condition that `statement` is not, and gives a value that `statement` computes with.
+pub(crate) fn feeds<'a>(branch: Node<'a>, statement: Node<'a>) -> bool {
+    let is_its_own = |test: Node| !test.parent().is_some_and(|it| it.contains(statement));
+    branch.conditions().any(is_its_own)
+        && statement
+            .value()
+            .is_some_and(|value| value.dependencies().iter().any(|it| it.statement() == branch))
+}

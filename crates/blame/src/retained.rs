@@ -46,7 +46,19 @@ fn culprit<'a>(
     if let Some(registration) = repeated_hook(found.store.site) {
         return Some(Culprit::of_rule(hook_in_loop::finding(registration), Advice::RemoveHook));
     }
-    Some(registration(seen, &found).unwrap_or_else(|| of_store(&found)))
+    let culprit = registration(seen, &found).unwrap_or_else(|| of_store(&found));
+    let is_plain = culprit.edits.is_none() && matches!(culprit.advice, Advice::KeepLess { .. });
+    Some(Culprit { at: series_caller(seen, &found).filter(|_| is_plain).unwrap_or(culprit.at), ..culprit })
+}
+
+/// A logger that keeps a series under each name serves all its callers. The one that names this series is the line to change.
+fn series_caller<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Node<'a>> {
+    let method = found.store.site.function().filter(|def| def.callers().len() > 1)?;
+    let Reference::Key(series) = found.holder.objects[found.at.checked_sub(1)?].via else { return None };
+    let names_it = |code: Node| {
+        code.walk().any(|it| matches!(it.kind(), Kind::Text | Kind::Keyword) && it.name() == series)
+    };
+    seen.caller_of(method).filter(|call| names_it(*call) && !names_it(method))
 }
 
 fn advise<'a>(found: &Match<'a, '_>) -> Culprit<'a> {

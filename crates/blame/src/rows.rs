@@ -36,9 +36,9 @@ impl<'a> Rowwise<'a> {
         Self::until(start, reduction)
     }
 
-    /// Likewise, and on through further reductions that name a dimension after the first.
-    pub fn reduced_fully(start: Node<'a>) -> Option<Self> {
-        let mut whole = Self::reduced(start)?;
+    /// Likewise, and on through further reductions that name a dimension after the first. `start` has at least `rank` of them.
+    pub fn reduced_fully(start: Node<'a>, rank: usize) -> Option<Self> {
+        let (mut whole, mut left) = (Self::reduced(start)?, rank.saturating_sub(1));
         // The last dimension may by now be the only one.
         let counts_from_end = |next: &Self| {
             next.pieces.iter().any(|(first, piece)| {
@@ -48,9 +48,9 @@ impl<'a> Rowwise<'a> {
             })
         };
         while whole.ending == Ending::Rows
-            && let Some(next) = Self::reduced(whole.end()).filter(|next| !counts_from_end(next))
+            && let Some(next) = Self::reduced(whole.end()).filter(|next| left > 1 || !counts_from_end(next))
         {
-            whole = whole.then(next)?;
+            (whole, left) = (whole.then(next)?, left.saturating_sub(1));
         }
         Some(whole)
     }

@@ -15,7 +15,7 @@ pub const ENDS_HISTORY: Names = &[
 #[rustfmt::skip]
 pub const GIVES_SCALAR: Names = &[
     "item", "size", "numel", "nelement", "dim", "ndim", "is_tensor", "allclose", "equal", "requires_grad", "len",
-    "str", "repr", "format", "round",
+    "str", "repr", "format", "round", "isinstance",
 ];
 /// Functions and methods whose result is several tensors.
 #[rustfmt::skip]

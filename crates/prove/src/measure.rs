@@ -1,7 +1,7 @@
 //! One measure of a memory over the steps, taken alike from every run so that runs can be compared.
 
 use whyoom_diagnose::causes::stale::Stale;
-use whyoom_diagnose::thresholds::WARM_UP;
+use whyoom_diagnose::thresholds::{WARM_UP, scale};
 use whyoom_diagnose::{Cause, Finding, Problem, ProcessKind};
 use whyoom_evidence::units::{KIB, MIB};
 use whyoom_evidence::{Bytes, Device, HostSample, Process, Step};
@@ -17,6 +17,8 @@ const SIGNAL: f64 = 4.0;
 /// and to this much. Resident memory wanders by a few MiB; counted tensors do not.
 const HOST_NOISE: Bytes = 2 * MIB;
 const TENSOR_NOISE: Bytes = KIB;
+/// A level between steps wanders by this part, with the batch that is still bound.
+const LEVEL_SLACK: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Measure {
@@ -44,6 +46,8 @@ pub(crate) struct Reading {
     /// The level between steps, at first and at its highest.
     pub first: Bytes,
     pub highest: Bytes,
+    /// The first step at which that level was about as high.
+    pub highest_from: Step,
     pub peak: Bytes,
 }
 
@@ -121,11 +125,14 @@ impl Measure {
         points.retain(|point| point.0 >= first);
         // A span stands for the steps since the one before it, so the one that `until` falls in counts.
         points.truncate(points.partition_point(|point| point.0 < until) + 1);
+        let highest = points.iter().map(|point| point.1).max()?;
+        let near = highest.saturating_sub(scale(highest, LEVEL_SLACK));
         Some(Reading {
+            highest,
+            highest_from: points.iter().find(|point| point.1 >= near)?.0,
             per_step: self.growth(points.iter().map(|point| (point.0, point.1))),
             steps: points.last()?.0,
             first: points.first()?.1,
-            highest: points.iter().map(|point| point.1).max()?,
             peak: points.iter().map(|point| point.2).max()?,
         })
     }

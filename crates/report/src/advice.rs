@@ -74,6 +74,7 @@ pub fn label(advice: &Advice) -> &'static str {
         AvoidCapturingSelf { .. } | WeakenReference { .. } => "this reference closes the cycle",
         DeleteCheckpoint { .. }
         | ClearCheckpoint { .. }
+        | UncacheLoader { .. }
         | ClearFunctionCache { .. }
         | ClearLoadedFiles { .. }
         | DeleteCheckpointEntries { .. } => "loaded here, and never let go",
@@ -254,6 +255,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         DeleteCheckpoint { variable } => format!(
             "{} once the state is restored; `map_location=\"cpu\"` also keeps it off the card", del(variable)),
         ClearCheckpoint { attribute } => format!("set {} to `None` once the state is restored", code(attribute)),
+        UncacheLoader { function } => format!("remove the cache from {}: only set-up calls it", code(function)),
         ClearFunctionCache { function } =>
             format!("call {} once set-up is over: the steps never ask for it", code(&format!("{function}.cache_clear()"))),
         ClearLoadedFiles { table } => format!("empty {} once set-up is over: the steps never read it", code(table)),

@@ -90,6 +90,9 @@ fn all_pairs_are_compared_in_chunks_as_far_as_rows_stay_apart() {
     ] {
         assert_eq!(patched(body, &[900, 8]), None, "{body}");
     }
+    let poses = "d = (a[:, None] - b[None]).norm(dim=-1).mean(dim=-1).mean(dim=-1).sum(-1)";
+    let each = "(rows - b[None]).norm(dim=-1).mean(dim=-1).mean(dim=-1) for rows in a[:, None].chunk(16)";
+    assert_eq!(patched(poses, &[900, 17, 3]), Some(format!("d = torch.cat([{each}]).sum(-1)")));
     let in_batches = |body| patched(body, &[8, 900, 8]);
     for (body, expected) in [
         (

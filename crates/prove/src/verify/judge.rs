@@ -169,7 +169,7 @@ fn closer_reading(
 }
 
 /// A holder that is given a limit grows as before until it is full. It is judged by the steps after that, if the rerun's
-/// own diagnosis saw it stop.
+/// own diagnosis saw it stop, or saw too few rises to call them growth at all.
 fn once_full(
     finding: &Finding,
     before: &Trial,
@@ -182,8 +182,12 @@ fn once_full(
             Some(*until)
         }
         _ => None,
-    })?;
+    });
     let Measure::Tensors(device) = Measure::of(finding) else { return None };
+    let is_growth = |note: &Note| matches!(note, Note::Harmless { .. } | Note::SlowGrowth { .. });
+    let saw_none = after.diagnosis.findings.is_empty() && !after.diagnosis.notes.iter().any(is_growth);
+    let last_rise = || Some(Measure::Tensors(device).read(after, before.steps())?.highest_from);
+    let full = full.or_else(|| last_rise().filter(|_| saw_none && finding.growth.is_some()))?;
     let (measure, steps) = (Measure::TensorsOnceFull(device, full), before.steps());
     let (before, after) = measure.read(before, steps).zip(measure.read(after, steps))?;
     let shows_it = before.per_step > 0.0 && steps.saturating_sub(full) >= steps / FULL_PART;

@@ -84,6 +84,12 @@ fn a_holder_that_is_given_a_limit_is_cured_once_it_has_been_seen_full() {
 }
 
 #[test]
+fn a_limit_of_two_rare_items_is_a_cure_though_two_rises_make_no_trend() {
+    let stairs = |most: Step| outcome(vec![trial(100, |step| (step / 22).min(most) * 22 * MIB)]);
+    assert_eq!([2, 4].map(stairs), [Outcome::Fixed, Outcome::NoEffect]);
+}
+
+#[test]
 fn a_pile_that_comes_and_goes_is_judged_without_the_steps_own_rise() {
     let piling = |tooth: Step| {
         let mut run = trial(100, |step| (step - 1) % 10 * tooth * MIB);

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use whyoom_blame::{Advice, Answer, Symptom};
-use whyoom_evidence::{Bytes, Frame, Memory, Occasion, Share, Site, StackId};
+use whyoom_evidence::{Bytes, Frame, Memory, Occasion, Share, Site, StackId, Step};
 use whyoom_knowledge::frameworks::settings::Buffer;
 use whyoom_knowledge::{Activity, ownership};
 
@@ -155,10 +155,13 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     spike.builds_history |= has_history;
     let mut allocated_at = cx.line_of(stack);
     if let Some(frame) = first_odd.filter(|_| spike.origin == Origin::LargeInput && advice.is_none())
-        && let Some(spot) = cx.program.rare_size(frame)
+        && let Some(branch) = (cx.program.rare_size(frame).map(|spot| cx.blame_spot(&spot))).or_else(|| {
+            let branch =
+                branch_of_spikes(cx, memory, spike.when.step, frame).filter(|_| made_at.is_none())?;
+            Some(cx.blame_frame(branch))
+        })
     {
-        (spike.origin, blame, allocated_at) =
-            (Origin::RareSize, Some(cx.blame_spot(&spot)), Some(cx.line(frame)));
+        (spike.origin, blame, allocated_at) = (Origin::RareSize, Some(branch), Some(cx.line(frame)));
     }
     Finding {
         bytes: Some(spike.peak.saturating_sub(spike.usual_peak)),
@@ -169,6 +172,24 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         certain: true,
         ..cx.finding(spike, memory.device)
     }
+}
+
+/// A branch that allocated only in steps that were spikes, and whose result leads to the first large tensor.
+fn branch_of_spikes<'a>(
+    cx: &Context<'a>,
+    memory: &Memory,
+    step: Step,
+    first_odd: &Frame,
+) -> Option<&'a Frame> {
+    let steps: Vec<Step> = super::spikes(cx, memory).iter().map(|tall| tall.step).collect();
+    let is_theirs = |site: &&Site| {
+        site.active_steps <= steps.len() as Step
+            && (site.first_step..=site.last_step).contains(&step)
+            && [site.first_step, site.last_step].iter().all(|it| steps.contains(it))
+    };
+    let sites = cx.process.memories.iter().flat_map(|memory| &memory.sites).filter(is_theirs);
+    let mut lines = sites.flat_map(|site| cx.process.stacks.frames(site.stack)).filter(|frame| frame.user);
+    lines.find(|line| cx.program.is_branch_before(line, first_odd))
 }
 
 /// How to split the batch that this line, inside the model, gives to a model.
