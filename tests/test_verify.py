@@ -144,11 +144,18 @@ def test_a_patch_that_changes_the_losses_is_not_offered_as_wholly_proved(shop):
 
 def test_a_patch_that_changes_a_printed_result_shows_both_lines_and_no_report_keeps_them(shop):
     program = """
-        import time, torch
-
+        import io, os, sys, time, torch
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8", line_buffering=True)
         kept = []
         for step in range(24):
             kept.append(torch.full((1 << 20,), float(step)))
+        os.environ.clear()
+
+        class Log:
+            def __del__(self):
+                print("closed", flush=True)
+
+        log = Log()
         print(f"mean {sum(each.mean() for each in kept) / len(kept):.3f}, time {time.time()}")
     """
     old, new = "kept.append(torch.full((1 << 20,), float(step)))", "kept = [torch.full((1 << 20,), 23.0)]"
@@ -159,6 +166,7 @@ def test_a_patch_that_changes_a_printed_result_shows_both_lines_and_no_report_ke
     verification = done.report["findings"][0]["verification"]
     assert (verification["result"], verification["printed"]) == ("fixed", "changed")
     assert "only the memory is proved: the output changed" in done.stderr
+    assert done.stdout.endswith("closed\n")
     assert "without it: mean 11.500" in done.stderr
     assert "with it:    mean 23.000" in done.stderr
     assert not [path for path in shop.folder.rglob("*") if path.is_file() and b"11.500" in path.read_bytes()]

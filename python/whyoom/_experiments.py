@@ -19,7 +19,7 @@ from whyoom import _workload
 
 # A loader that is asked for this many batches feeds a loop, and is not being peeked at.
 BATCHES_OF_A_LOOP = 4
-# The characters of a process's output that are compared.
+# The bytes of each stream that are compared.
 MOST_PRINTED = 8 << 20
 
 torch: Any = None
@@ -59,15 +59,30 @@ def _before(owner: Any, name: str, action: Callable[..., None]) -> None:
 
 def _note_results(key: str) -> None:
     _digest_losses(key)
-    room = MOST_PRINTED
+    for name, stream in [("stdout", sys.__stdout__), ("stderr", sys.__stderr__)]:
+        # Programs put a text stream of their own over this one, to choose an encoding.
+        if buffer := getattr(stream, "buffer", None):
+            _before(buffer, "write", _copier(os.path.join(os.environ["WHYOOM_RECORDING"], f"printed-{name}")))
 
-    def copy_text(text: object = None, /, *_: Any, **__: Any) -> None:
+
+def _copier(path: str) -> Callable[..., None]:
+    """It looks nothing up, since a program may print while its names are mocked or the interpreter is ending."""
+    start, write, close, pid, failure = os.open, os.write, os.close, os.getpid, Exception
+    mode, room = os.O_WRONLY | os.O_CREAT | os.O_APPEND, MOST_PRINTED
+
+    def copy_bytes(data: bytes = b"", /, *_: Any, **__: Any) -> None:
         nonlocal room
-        if isinstance(text, str) and (room := room - len(text)) > 0:
-            _leave(f"printed-{os.getpid()}", text.encode(errors="replace"))
+        try:
+            if room > 0:
+                file = start(f"{path}-{pid()}", mode, 0o600)
+                try:
+                    room -= write(file, data)
+                finally:
+                    close(file)
+        except failure:
+            pass
 
-    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-        _before(stream, "write", copy_text)
+    return copy_bytes
 
 
 def _digest_losses(key: str) -> None:

@@ -75,19 +75,8 @@ pub(crate) fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Opt
         holder.passes_through("_lru_cache_wrapper").then(|| library::function_cache(seen, holder))??;
     let function = culprit.at.statement();
     let body = function.child(Role::Body)?;
-    // The run does not show whether a model has other users.
-    let is_used_up = |call: &Node<'a>| {
-        !sharing::may_be_kept(*call) && !sharing::sharers(*call).any(|it| seen.is_for_steps(it))
-    };
     let is_idle = match holder.is_weights {
-        true => {
-            let mut mentions = [Kind::Name, Kind::Attribute]
-                .into_iter()
-                .flat_map(|kind| seen.project.named(kind, function.name()));
-            mentions.all(|it| {
-                it.is_written() || it.under(Kind::Call, Role::Callee).is_some_and(|call| is_used_up(&call))
-            }) && !function.callers().is_empty()
-        }
+        true => is_made_and_used_up(seen, function),
         false => function.walk().any(Node::loads_checkpoint),
     };
     if !is_idle || seen.is_in_step(body) {
@@ -117,6 +106,18 @@ pub(crate) fn in_function_cache<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Opt
     });
     let advice = Advice::ClearFunctionCache { function: function.name().into() };
     Some(Culprit::new(culprit.at, advice, edits))
+}
+
+/// The run does not show whether a model has other users. A second call would build one with other random weights.
+fn is_made_and_used_up<'a>(seen: &Seen<'a>, function: Node<'a>) -> bool {
+    let mentions = [Kind::Name, Kind::Attribute].map(|kind| seen.project.named(kind, function.name()));
+    let mention = Shortlist::of(mentions.into_iter().flatten().filter(|it| !it.is_written())).sole();
+    mention.and_then(|it| it.under(Kind::Call, Role::Callee)).is_some_and(|call| {
+        !call.repeats()
+            && call.call_chain().iter().all(|it| it.function().is_none_or(|def| def.callers().len() == 1))
+            && !sharing::may_be_kept(call)
+            && !sharing::sharers(call).any(|it| seen.is_for_steps(it))
+    })
 }
 
 /// A checkpoint in a dict of what has been loaded, which loads it again if need be, and which no step reads.

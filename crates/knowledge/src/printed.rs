@@ -10,11 +10,13 @@ pub const DECORATION: &str = concat!(
     r"|\btensor\(|grad_fn=<\w+>|requires_grad=true|device='[^']*'|dtype=[\w.]+",
 );
 
-/// The words before a time, a speed or a size of memory, which differ between runs or are meant to.
+/// The words before a time, a speed or a size of memory, which differ between runs or are meant to. Some say so
+/// anywhere in the clause, and others only as its last word.
 pub const LABEL_OF_A_COST: &str = concat!(
-    r"(?:time|elapsed|took|duration|latency|speed|throughput|(?:\b|_)(?:eta|dt|data|mfu|[fs]ps|secs?|seconds|ms|pid",
-    r"|mem|memory|v?ram|rss|peak|allocated|reserved|[kmg]i?b)|/s|per_second)\b[\w ]{0,12}\W*$",
+    r"(?:time|elapsed|took|duration|latency|speed|throughput|/s|per_second|(?:\b|_)(?:mem|memory|v?ram|rss|allocated|reserved))",
+    r"(?:\b|_)[^,;|]*$",
+    r"|(?:\b|_)(?:eta|dt|data|mfu|[fs]ps|secs?|seconds|ms|pid|peak|[kmg]i?b)\W*$",
 );
 
-/// The unit after one.
-pub const UNIT_OF_A_COST: &str = r"^ ?(?:[mµu]?s|secs?|seconds?|m|mins?|minutes?|h|hours?|[kmg]i?b|[mg]|bytes|\w+ ?/ ?s(?:ec)?)\b(?:/\w+)?";
+/// The unit after one. With a space before it, `m` may be metres.
+pub const UNIT_OF_A_COST: &str = r"^(?:[mgh]| ?(?:[mµu]?s|secs?|seconds?|mins?|minutes?|hours?|[kmg]i?b|bytes|\w+ ?/ ?s(?:ec)?))\b(?:/\w+)?";

@@ -43,8 +43,9 @@ pub(crate) struct Reading {
     /// 0 where it is within the noise.
     pub per_step: f64,
     pub steps: Step,
-    /// The level between steps, at first and at its highest.
+    /// The level between steps, at first, at last and at its highest.
     pub first: Bytes,
+    pub last: Bytes,
     pub highest: Bytes,
     /// The first step at which that level was about as high.
     pub highest_from: Step,
@@ -133,6 +134,7 @@ impl Measure {
             per_step: self.growth(points.iter().map(|point| (point.0, point.1))),
             steps: points.last()?.0,
             first: points.first()?.1,
+            last: points.last()?.1,
             peak: points.iter().map(|point| point.2).max()?,
         })
     }

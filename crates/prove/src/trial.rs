@@ -9,8 +9,8 @@ pub struct Trial {
     pub diagnosis: Diagnosis,
     /// For each process that trains, in order of rank: the digest of its losses after each backward pass.
     pub losses: Vec<Vec<u64>>,
-    /// For each main process, in order of rank: what it printed.
-    pub printed: Vec<String>,
+    /// For each main process, in order of rank: its standard output and error.
+    pub printed: Vec<[String; 2]>,
     /// Whether the program did what the experiment changes.
     pub applied: bool,
     /// A loader that runs alone is outside the program's loops, and so counts its own steps.

@@ -53,8 +53,9 @@ pub fn trial(mut run: Run, folder: &Path) -> Trial {
     };
     let samples = files("loader").into_iter().max_by_key(Vec::len).unwrap_or_default();
     let mains = processes.iter().filter(|process| !process.worker);
+    let text = |stream, process| String::from_utf8_lossy(&take(stream, process)).into_owned();
     let printed =
-        mains.map(|process| String::from_utf8_lossy(&take("printed", process)).into_owned()).collect();
+        mains.map(|it| ["printed-stdout", "printed-stderr"].map(|stream| text(stream, it))).collect();
     // Workers print in any order, and a helper process may not have been recorded.
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry.file_name().as_encoded_bytes().starts_with(b"printed-") {

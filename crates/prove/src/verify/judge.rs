@@ -187,7 +187,8 @@ fn once_full(
     let is_growth = |note: &Note| matches!(note, Note::Harmless { .. } | Note::SlowGrowth { .. });
     let saw_none = after.diagnosis.findings.is_empty() && !after.diagnosis.notes.iter().any(is_growth);
     let last_rise = || Some(Measure::Tensors(device).read(after, before.steps())?.highest_from);
-    let full = full.or_else(|| last_rise().filter(|_| saw_none && finding.growth.is_some()))?;
+    // Then the pause must be longer than any before it.
+    let full = full.or_else(|| last_rise().filter(|step| saw_none && *step <= before.steps() / 2))?;
     let (measure, steps) = (Measure::TensorsOnceFull(device, full), before.steps());
     let (before, after) = measure.read(before, steps).zip(measure.read(after, steps))?;
     let shows_it = before.per_step > 0.0 && steps.saturating_sub(full) >= steps / FULL_PART;
@@ -205,7 +206,12 @@ fn is_cured(finding: &Finding, before: Reading, after: Reading) -> bool {
             if before.per_step > 0.0
                 && before.per_step >= STEADY * if is_lasting { rate.min(mean_rate) } else { rate } =>
         {
+            // A slope does not show a few large rises, which may keep as much as the many small ones did.
+            let saved =
+                before.highest.saturating_sub(after.highest).max(before.last.saturating_sub(after.last));
+            let grown = excess.min(before.highest.saturating_sub(before.first));
             before.per_step - after.per_step >= GROWTH_CURED * rate.min(before.per_step)
+                && saved as f64 >= SHOWN * grown as f64
         }
         Some(_) => {
             let climb = before.peak.saturating_sub(before.first);

@@ -13,6 +13,8 @@ use crate::Trial;
 
 /// Sums in another order or precision differ by less than this part.
 const ROUNDING: f64 = 1e-4;
+/// A number of this many of its last digit seldom repeats by chance.
+const PRECISE: f64 = 100.0;
 /// The characters that are kept of a line that differs.
 const SHOWN: usize = 200;
 
@@ -34,6 +36,10 @@ struct Number {
 }
 
 impl Number {
+    fn is_precise(self) -> bool {
+        self.value.abs() >= PRECISE * if self.digit > 0.0 { self.digit } else { 1.0 }
+    }
+
     fn agrees_with(self, other: Number) -> bool {
         let (a, b, digit) = (self.value, other.value, self.digit.max(other.digit));
         let slack = if digit > 0.0 { 1.01 * digit + ROUNDING * a.abs().min(b.abs()) } else { 0.0 };
@@ -83,9 +89,10 @@ impl<'a> Line<'a> {
 
 /// One of the numbers of one `print`, and the first lines in which it differs.
 pub struct Difference {
-    /// The process, a hash of the line's words and the number's column.
-    place: (usize, u64, usize),
+    /// A hash of the stream, the line's words and the number's column.
+    place: u64,
     lines: ChangedLine,
+    is_precise: bool,
 }
 
 /// What a change did, given the differences with it and, if the program repeats itself at all, those without it.
@@ -94,33 +101,50 @@ pub fn blame(found: Vec<Difference>, anyway: Option<Vec<Difference>>) -> Printed
         return Printed::Same;
     }
     let varying: Option<HashSet<_>> = anyway.map(|all| all.into_iter().map(|it| it.place).collect());
-    let own = varying.and_then(|varying| found.into_iter().find(|it| !varying.contains(&it.place)));
+    // Where some numbers vary, a coarse one can come out the same twice by chance.
+    let own = varying.and_then(|varying| {
+        found.into_iter().find(|it| !varying.contains(&it.place) && (it.is_precise || varying.is_empty()))
+    });
     own.map_or(Printed::Nondeterministic, |it| Printed::Changed(it.lines))
 }
 
-/// Where the results in the lines that both runs printed differ; `None` if there are no such results.
+/// Where the results that two runs printed differ; `None` if there are none to compare.
 pub fn differences(before: &Trial, after: &Trial) -> Option<Vec<Difference>> {
+    let both_ended = [before, after].iter().all(|trial| !trial.failed() && !trial.was_stopped());
     let (mut found, mut places, mut has_compared) = (Vec::new(), HashSet::new(), false);
-    let hasher = BuildHasherDefault::<DefaultHasher>::default();
-    for (process, (before, after)) in before.printed.iter().zip(&after.printed).enumerate() {
-        let mut twins: HashMap<String, Vec<Line>> = HashMap::new();
+    let streams = before.printed.iter().flatten().zip(after.printed.iter().flatten());
+    for (stream, (before, after)) in streams.enumerate() {
+        let mut note = |line: &Line, twin: &Line, column: usize| {
+            let place =
+                BuildHasherDefault::<DefaultHasher>::default().hash_one((stream, &line.words, column));
+            if places.insert(place) {
+                let lines = ChangedLine { before: excerpt(line.text), after: excerpt(twin.text) };
+                let is_precise = line.results.get(column).is_some_and(|it| it.is_precise());
+                found.push(Difference { place, lines, is_precise });
+            }
+        };
+        let (mut twins, mut lone) = (HashMap::<String, Vec<Line>>::new(), None);
         for line in whole_lines(after).rev() {
             twins.entry(line.words.clone()).or_default().push(line);
         }
         for line in whole_lines(before) {
-            let Some(twin) = twins.get_mut(&line.words).and_then(Vec::pop) else { continue };
+            let Some(twin) = twins.get_mut(&line.words).and_then(Vec::pop) else {
+                lone.get_or_insert(line);
+                continue;
+            };
             has_compared = true;
             let agrees = |column: &usize| {
                 let both = line.results.get(*column).zip(twin.results.get(*column));
                 both.is_some_and(|(a, b)| a.agrees_with(*b))
             };
-            for column in (0..line.results.len().max(twin.results.len())).filter(|it| !agrees(it)) {
-                let place = (process, hasher.hash_one(&line.words), column);
-                if places.insert(place) {
-                    let lines = ChangedLine { before: excerpt(line.text), after: excerpt(twin.text) };
-                    found.push(Difference { place, lines });
-                }
-            }
+            let columns = 0..line.results.len().max(twin.results.len());
+            columns.filter(|it| !agrees(it)).for_each(|column| note(&line, &twin, column));
+        }
+        // Its words changed too, as from `PASS` to `FAIL`. Standard error has warnings, which a patch may silence or cause.
+        let other = twins.values().flatten().min_by_key(|it| it.text.as_ptr());
+        if let Some((line, other)) = lone.zip(other).filter(|_| both_ended && stream % 2 == 0) {
+            has_compared = true;
+            note(&line, other, 0);
         }
     }
     has_compared.then_some(found)
@@ -141,8 +165,9 @@ mod tests {
     use super::*;
 
     fn differ(before: &str, after: &str) -> Option<bool> {
-        let [before, after] =
-            [before, after].map(|text| Trial { printed: vec![format!("{text}\n")], ..Trial::default() });
+        let ended = crate::fixtures::trial(1, |_| 0);
+        let [before, after] = [before, after]
+            .map(|text| Trial { printed: vec![[format!("{text}\n"), String::new()]], ..ended.clone() });
         differences(&before, &after).map(|found| !found.is_empty())
     }
 
@@ -153,6 +178,10 @@ mod tests {
             ("Time 0.5 (0.4) Acc 91.2 (90.0)", "Time 0.5 (0.4) Acc 91.2 (80.0)"),
             ("took 3s, mean 0.5", "took 3s, mean 0.6"),
             ("kept 100000 items", "kept 100001 items"),
+            ("peak accuracy 5.29", "peak accuracy 4.84"),
+            ("test data accuracy: 5.29", "test data accuracy: 4.84"),
+            ("mean error 5.29 m", "mean error 4.84 m"),
+            ("score 5.29 PASS", "score 4.84 FAIL"),
             ("mean 2.0", "mean 2.1"),
             ("loss 1.5e-07", "loss 2.5e-07"),
             ("loss 0.5", "loss nan"),
@@ -175,6 +204,8 @@ mod tests {
                 "2027-01-05 00:10:09,456 [train.py:58] acc 0.5",
             ),
             ("total tensor(12.3457, grad_fn=<AddBackward0>)", "total 12.345678329467773"),
+            ("step 3, cuda memory_usage: 0.059", "step 3, cuda memory_usage: 0.001"),
+            ("step 3 GPU memory in use so far: 60, 1m 3s", "step 3 GPU memory in use so far: 1, 2m 9s"),
             ("mean 0.2502", "mean 0.2501"),
             ("loss nan, 3 4/s", "loss nan, 3 5/s"),
             ("\r1/9 loss=3.0\r9/9 [00:01<00:00, 8.1it/s] loss=2.0", "\r9/9 [00:02<00:00, 1.2s/it] loss=2.0"),
@@ -188,6 +219,5 @@ mod tests {
     fn nothing_is_claimed_without_results_to_compare() {
         assert_eq!(differ("done in 3.2 s", "done in 3.9 s"), None);
         assert_eq!(differ("resnet50 is ready", "resnet50 is ready"), None);
-        assert_eq!(differ("acc 0.5", "loss 0.5"), None);
     }
 }

@@ -87,6 +87,7 @@ fn a_holder_that_is_given_a_limit_is_cured_once_it_has_been_seen_full() {
 fn a_limit_of_two_rare_items_is_a_cure_though_two_rises_make_no_trend() {
     let stairs = |most: Step| outcome(vec![trial(100, |step| (step / 22).min(most) * 22 * MIB)]);
     assert_eq!([2, 4].map(stairs), [Outcome::Fixed, Outcome::NoEffect]);
+    assert_eq!(outcome(vec![trial(100, |step| (step / 60 + 1) * 40 * MIB)]), Outcome::NoEffect, "only rarer");
 }
 
 #[test]
@@ -245,15 +246,17 @@ fn losses_are_said_to_change_only_in_a_program_that_repeats_itself() {
 
 #[test]
 fn a_printed_number_is_said_to_change_only_if_it_repeats_without_the_change() {
-    let with = |trial: Trial, text: &str| Trial { printed: vec![format!("{text}\n")], ..trial };
+    let with =
+        |trial: Trial, text: &str| Trial { printed: vec![[format!("{text}\n"), String::new()]], ..trial };
     let printed = |reruns: &[&str]| {
         let reruns = reruns.iter().map(|text| with(flat(100), text)).collect();
-        verdict(with(leaking(SOURCE, "a", 1), "7.5 0.91"), reruns).printed
+        verdict(with(leaking(SOURCE, "a", 1), "7 0.912"), reruns).printed
     };
-    assert_eq!(printed(&["7.5 0.91"]), Some(Printed::Same));
-    assert_eq!(printed(&["8.5 0.91", "6.5 0.91"]), Some(Printed::Nondeterministic));
-    let lines = ChangedLine { before: "7.5 0.91".into(), after: "8.5 0.72".into() };
-    assert_eq!(printed(&["8.5 0.72", "6.5 0.91"]), Some(Printed::Changed(lines)));
+    assert_eq!(printed(&["7 0.912"]), Some(Printed::Same));
+    assert_eq!(printed(&["8 0.912", "6 0.912"]), Some(Printed::Nondeterministic));
+    let lines = ChangedLine { before: "7 0.912".into(), after: "8 0.72".into() };
+    assert_eq!(printed(&["8 0.72", "6 0.912"]), Some(Printed::Changed(lines)));
+    assert_eq!(printed(&["8 0.912", "7 0.5"]), Some(Printed::Nondeterministic), "7 may repeat by chance");
     assert_eq!(printed(&["done"]), None);
 }
 

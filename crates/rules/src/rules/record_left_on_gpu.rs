@@ -9,7 +9,7 @@ pub(super) const PAGE: Page = Page {
     summary: "A step takes one record from a collection, and moves its data to the GPU in place.",
     why: "`frames[index]` is the collection's own object, not a copy. What is written into it stays there, so the card \
           gains a record on every step until it has them all.",
-    spared: "A record that is copied first, comes from a dataset or a loader, or is moved back; a loop that only loads \
+    spared: "A record that is copied first, may come from a dataset or a loader, is on the card already, or is also changed or dropped; a loop that only loads \
              all of them onto the card; a move behind a condition; and a model or an optimizer's state.",
     patch: "Copies the record. Unsafe: other code may count on the record being on the GPU.",
     bad: r#"
@@ -45,7 +45,7 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
         let Some((taken, path)) = paths.iter().find_map(|path| Some((taken_for_step(path)?, path))) else {
             continue;
         };
-        if !is_moved_back(&store) && found.iter().all(|(other, _)| *other != taken) {
+        if !is_tended(&store, taken) && found.iter().all(|(other, _)| *other != taken) {
             found.push((taken, finding(&store, path, taken)));
         }
     }
@@ -53,7 +53,8 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
 }
 
 fn goes_to_device(call: Node<'_>) -> bool {
-    let is_device = |it: Node| it.names_gpu() || it.name() == "device" && !it.is(Kind::Call);
+    let is_host = |it: Node| it.dependencies().iter().any(|it| it.is(Kind::Text) && it.name() == "cpu");
+    let is_device = |it: Node| it.names_gpu() || it.name() == "device" && !it.is(Kind::Call) && !is_host(it);
     call.name() == "cuda" || call.argument(0, "device").is_some_and(is_device)
 }
 
@@ -69,11 +70,10 @@ fn taken_for_step<'a>(path: &Path<'a>) -> Option<Node<'a>> {
     let (records, index) = (taken.value()?, taken.child(Role::Index)?);
     let outlives = match (&path.steps[..], taken.step_loop()) {
         ([Step::Attribute(name), Step::Item], _) if path.base.is_self() => {
-            let is_drawn = |it: &Node| it.is_call(&["pop", "next", "randint", "randrange", "choice"]);
             !name.contains("state")
                 && is_stored_plainly(path)
                 && taken.scope().name() != "__init__"
-                && (taken.step_loop().is_some() || index.identities().iter().any(is_drawn))
+                && !records.identities().iter().any(|it| it.is(Kind::Param))
         }
         ([Step::Item], Some(steps)) => {
             let is_list = |it: &Node| it.is(Kind::Comprehension) || it.is_blank() || it.makes_list();
@@ -83,16 +83,38 @@ fn taken_for_step<'a>(path: &Path<'a>) -> Option<Node<'a>> {
         _ => false,
     };
     let is_inside_step = taken.loops().next().is_some_and(|it| !it.is_step_loop());
-    (outlives && !is_inside_step && index.walk().any(|it| it.is(Kind::Name))).then_some(taken)
+    let is_of_step = |it: &Node<'a>| {
+        it.is_written() && taken.step_loop().is_some_and(|steps| steps.runs(*it) || steps.contains(*it))
+    };
+    let changes = index.dependencies().iter().any(|it| is_drawn(it) || is_of_step(it));
+    let is_on_card = records.identities().into_iter().flat_map(Node::walk).any(is_made_on_card);
+    (outlives && changes && !is_inside_step && !is_on_card).then_some(taken)
 }
 
-fn is_moved_back(store: &Store<'_>) -> bool {
-    let is_back = |call: &Node| call.name() == "cpu" || call.text().contains("cpu");
-    let mut calls = store.site.scope().calls(&["cpu", "to"]).into_iter().filter(is_back);
-    calls.any(|call| {
-        call.under(Kind::Assign, Role::Value)
-            .is_some_and(|it| it.stores().iter().any(|it| it.container().is_some()))
-    })
+fn is_drawn(index: &Node<'_>) -> bool {
+    index.is_call(&["pop", "next", "randint", "randrange", "choice"])
+}
+
+fn is_made_on_card(value: Node<'_>) -> bool {
+    value.is_call(&["cuda", "to"]) || value.is(Kind::Call) && value.keyword("device").is_some()
+}
+
+/// Whether the program may do more to the record than move it: move it back, empty it, drop it or keep state in it.
+fn is_tended<'a>(store: &Store<'a>, taken: Node<'a>) -> bool {
+    let is_changed = |read: &Node<'a>| {
+        let is_replaced = |entry: Node<'a>| {
+            let is_move = |it: &Store| is_in_place(it) && goes_to_device(it.value);
+            entry.under(Kind::Delete, Role::Target).is_some()
+                || entry.is_written() && !entry.statement().stores().iter().any(is_move)
+        };
+        let is_helper =
+            |call: Node| call.under(Kind::Effect, Role::Value).is_some() && !call.targets().is_empty();
+        read.under(Kind::Subscript, Role::Value).is_some_and(is_replaced)
+            || read.method_call().is_some_and(|call| call.is_call(&["pop", "clear", "update"]))
+            || read.passed_to().is_some_and(is_helper)
+    };
+    let reads = store.container().into_iter().chain(taken.value()).flat_map(Node::reads);
+    reads.filter(|it| it.scope() == store.site.scope()).any(|it| is_changed(&it))
 }
 
 fn finding<'a>(store: &Store<'a>, path: &Path<'a>, taken: Node<'a>) -> Finding<'a> {

@@ -117,14 +117,13 @@ fn is_thin_view<'a>(value: Node<'a>, loop_node: Node<'a>) -> bool {
     let [batch, position, rest @ ..] = &index[..] else { return false };
     let named = SEQUENCE_WORDS.iter().any(|word| whole.text().contains(word));
     // A slice of what is already on the CPU is a view of that.
-    let before = whole.dependencies();
-    let moved = value.dependencies().iter().any(|node| node.is_call(&["cpu"]) && !before.contains(node))
-        && value.module().text().contains("cuda");
+    let moves_slice = |node: &Node| node.is_call(&["cpu"]) && node.viewed() == Some(slice);
+    let moved = value.dependencies().iter().any(moves_slice) && value.module().text().contains("cuda");
     batch.text() == ":"
         && matches!(position.text(), "0" | "-1")
         && (named || !rest.is_empty())
         && !moved
-        && before.into_iter().any(|node| loop_node.runs(node) && node.is_forward_pass())
+        && whole.dependencies().into_iter().any(|node| loop_node.runs(node) && node.is_forward_pass())
 }
 
 pub fn finding<'a>(site: Node<'a>, view: Node<'a>, is_array: bool) -> Finding<'a> {
