@@ -217,6 +217,10 @@ def test_arrays_that_a_few_steps_make_and_free_are_a_spike(shop):
     [finding] = shop.diagnose(program.replace("MAKE", "ones")).report["findings"]
     assert (finding["cause"], finding["memory"]) == ("spike", "host")
     assert shop.line(finding["blame"]).startswith("total = ")
+    [finding] = shop.diagnose(program.replace("MAKE", "ones").replace("10 == 9", "20 == 19")).report[
+        "findings"
+    ]
+    assert finding["cause"] == "spike"
     assert shop.diagnose(program.replace("MAKE", "empty")).report["verdict"] == "healthy"
 
 

@@ -343,3 +343,27 @@ def test_what_only_the_first_step_reads_is_proved_by_the_steps_after_it(shop):
     """
     (finding,) = shop.diagnose(program, "--verify").report["findings"]
     assert "del before" in finding["patch"] and finding["verification"]["result"] == "fixed"
+
+
+def test_an_attribute_that_set_up_gave_to_unknown_code_is_stale_if_nothing_kept_it(shop):
+    program = """
+        import torch
+
+        class Field(torch.nn.Module):
+            def forward(self, x):
+                return self.layer(x)
+
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(256, 4)
+                self.probes = torch.ones(80_000, 256)
+                with torch.no_grad():
+                    self.layer.bias -= self(self.probes).median()
+
+        models = {"coarse": Field(), "fine": Field()}
+        for _ in range(12):
+            models["fine"](torch.ones(4, 256)).sum().backward()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "models[*].probes")
+    assert "del self.probes" in finding["patch"]

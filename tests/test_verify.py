@@ -153,7 +153,7 @@ def test_a_patch_that_changes_a_printed_result_shows_both_lines_and_no_report_ke
 
         class Log:
             def __del__(self):
-                print("closed", flush=True)
+                print("the log is closed", file=sys.stderr)
 
         log = Log()
         print(f"mean {sum(each.mean() for each in kept) / len(kept):.3f}, time {time.time()}")
@@ -166,7 +166,7 @@ def test_a_patch_that_changes_a_printed_result_shows_both_lines_and_no_report_ke
     verification = done.report["findings"][0]["verification"]
     assert (verification["result"], verification["printed"]) == ("fixed", "changed")
     assert "only the memory is proved: the output changed" in done.stderr
-    assert done.stdout.endswith("closed\n")
+    assert "the log is closed\n" in done.stderr
     assert "without it: mean 11.500" in done.stderr
     assert "with it:    mean 23.000" in done.stderr
     assert not [path for path in shop.folder.rglob("*") if path.is_file() and b"11.500" in path.read_bytes()]

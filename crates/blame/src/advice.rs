@@ -317,6 +317,10 @@ pub enum Advice {
         size: u64,
         has_gradients: bool,
     },
+    /// The same with gradients on, where the patch can only turn those off.
+    EvaluateInBatchesByHand {
+        size: u64,
+    },
 }
 
 /// An answer in terms of the tree.

@@ -19,6 +19,9 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, size: u64, variables: &[Variable]) ->
     let without_gradients = if has_gradients { evaluation_with_grad(seen)?.edits } else { Some(Vec::new()) };
     let edits = match (in_batches(seen, pass, size, variables), without_gradients) {
         (Some(batched), Some(wrapped)) => Some([wrapped, batched].concat()),
+        (None, Some(wrapped)) if !wrapped.is_empty() => {
+            return Some(Culprit::new(pass, Advice::EvaluateInBatchesByHand { size }, Some(wrapped)));
+        }
         (_, wrapped) => wrapped,
     };
     Some(Culprit::new(pass, Advice::EvaluateInBatches { size, has_gradients }, edits))

@@ -105,12 +105,14 @@ impl Program {
         let mut holder = Holder::new(project, question.holder, question.types, question.counts);
         (holder.sizes, holder.dtype) = (question.sizes, question.dtype);
         holder.is_weights |= question.is_weights;
+        // An array may have been handed to C by its address.
+        let is_sole = question.is_sole && !project.mentions("ctypes");
         let (culprit, rival) = match question.fault {
             Fault::Graph => graph::culprit(&seen, &holder, question.rivals)?,
             Fault::Stale => (stale::culprit(&seen, holder.clone(), question.siblings)?, None),
-            Fault::Intermediate => (set_up::intermediate(&seen, &holder)?, None),
-            Fault::Leftover | Fault::SoleLeftover => {
-                let found = set_up::leftover(&seen, &holder, question.fault == Fault::SoleLeftover)
+            Fault::Intermediate => (set_up::intermediate(&seen, &holder, is_sole)?, None),
+            Fault::Leftover => {
+                let found = set_up::leftover(&seen, &holder, is_sole && question.holder.links.is_empty())
                     .or_else(|| shared_table::leftover(&seen, &holder))
                     .or_else(|| {
                         crate::checkpoints::in_function_cache(&seen, &holder).filter(|_| holder.is_weights)
@@ -223,6 +225,12 @@ impl Program {
     pub fn is_branch_before(&self, from: &Frame, to: &Frame) -> bool {
         let [from, to] = [from, to].map(|frame| self.project().statement_at(&frame.file, frame.line));
         from.zip(to).is_some_and(|(from, to)| crate::rare_size::feeds(from, to))
+    }
+
+    /// Whether one of these lines runs only every so many turns, and so will run again.
+    pub fn is_periodic(&self, stack: &[Frame]) -> bool {
+        let mut lines = stack.iter().filter_map(|frame| self.project().statement_at(&frame.file, frame.line));
+        lines.any(|line| line.repeats() && line.conditions().any(Node::is_periodic))
     }
 
     pub fn is_loop_header(&self, frame: &Frame) -> bool {

@@ -18,8 +18,6 @@ pub enum Fault {
     Intermediate,
     /// Stale, in a variable from before the step loop.
     Leftover,
-    /// The same, where the run shows that nothing but the variable leads to the data.
-    SoleLeftover,
     /// The loss of a training loop that has ended, which is the step loop of the question.
     FinishedLoss,
     /// The model of a training loop that has ended, which only a signal's or an exit's handler leads to.
@@ -48,6 +46,8 @@ pub struct Question<'a> {
     pub dtype: &'a str,
     /// Whether most of its bytes are a model's weights. The path to those of a deep model ends before them.
     pub is_weights: bool,
+    /// Whether the run shows that nothing but the path's last reference leads to the data.
+    pub is_sole: bool,
     /// Other variables that lead into the same autograd history.
     pub rivals: &'a [HolderPath],
     /// The paths to what else the same holder keeps.

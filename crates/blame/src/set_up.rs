@@ -15,7 +15,7 @@ const WRAP_ARRAYS: &[&str] = &["from_numpy", "as_tensor"];
 const CHILDREN: &[&str] = &["children", "named_children", "modules", "named_modules", "_modules"];
 
 /// An attribute of one of the program's own objects that one function makes and then reads, and nothing else does.
-pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culprit<'a>> {
+pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) -> Option<Culprit<'a>> {
     let fields = holder.objects.iter().filter(|object| matches!(object.via, Reference::Attribute(_)));
     let only_write = |field: &Object<'a>| {
         let (first, rest) = field.bindings.split_first()?;
@@ -23,13 +23,15 @@ pub(crate) fn intermediate<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<C
             |it: &Node| it.scope() == first.scope() && it.under(Kind::AugAssign, Role::Target).is_some();
         rest.iter().all(updates).then_some(*first)
     };
+    // The run shows that no use kept the data only if the attribute is the last reference to it.
+    let last = holder.objects.last().filter(|_| is_sole && !holder.is_weights).and_then(only_write);
     fields
         .filter_map(only_write)
         .filter(|write| builds_weights(seen, holder, *write))
-        .find_map(|write| used_up(seen, write))
+        .find_map(|write| used_up(seen, write, last == Some(write) && !uses_addresses(write)))
 }
 
-fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
+fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culprit<'a>> {
     let (method, reads) = (write.function()?, sight::reads_of_value(write)?);
     let class = if write.is_own_attribute() { method.class()? } else { *write.value()?.classes().first()? };
     // The work may be spread over helpers that only one method calls.
@@ -51,7 +53,7 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>) -> Option<Culprit<'a>> {
         read.text() == write.text()
             && comes_later(read)
             && !read.loops().any(|each| each.is(Kind::While))
-            && (fills(*read) || !may_be_kept(*read))
+            && (is_sole || fills(*read) || !may_be_kept(*read))
     };
     // A module saves its buffers, parameters and children, and no other attribute.
     let is_saved = |made: &Node| made.is(Kind::Call) && made.comes_from(&["torch.nn"]) || made.is_model();
@@ -135,8 +137,6 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
     let at = holder.objects.iter().rposition(|object| matches!(object.via, Reference::Variable(_)))?;
     let variable = *holder.objects[at].bindings.iter().min()?;
     let (statement, scope) = (variable.statement(), variable.scope());
-    // An array may have been handed to C by its address.
-    let is_sole = is_sole && !variable.project.mentions("ctypes");
     // A suspended generator's steps are the turns of its own loop.
     let yields = || scope.results(Kind::Yield).first()?.loops().last();
     let steps = if at == 0 { seen.start_of_steps_in(scope) } else { yields() }?;

@@ -55,16 +55,6 @@ pub fn host_bytes(holding: &Holding) -> Bytes {
     total([holding.object_bytes, holding.array_bytes, holding.graph_nodes.saturating_mul(GRAPH_NODE)])
 }
 
-/// How to ask whether this holding is left over from before a loop.
-pub fn leftover_fault(holding: &Holding) -> Fault {
-    let data = block_bytes(holding).saturating_add(holding.array_bytes);
-    if holding.path.links.is_empty() && holding.sole_bytes >= data {
-        Fault::SoleLeftover
-    } else {
-        Fault::Leftover
-    }
-}
-
 pub fn by_key(census: &Census) -> BTreeMap<String, Vec<&Holding>> {
     let mut groups: BTreeMap<String, Vec<&Holding>> = BTreeMap::new();
     for (key, holding) in census.holdings.iter().filter_map(|holding| Some((key(holding)?, holding))) {
@@ -177,6 +167,7 @@ pub fn question<'a>(
         dtype: holding.example.as_ref().map_or("", |shape| &shape.dtype),
         is_weights: !is_history(holding)
             && total(holding.blocks.iter().map(|block| block.parameters)) > block_bytes(holding) / 2,
+        is_sole: holding.sole_bytes >= block_bytes(holding).saturating_add(holding.array_bytes),
         rivals: &holding.rivals,
         siblings: &[],
         allocations,
@@ -197,10 +188,20 @@ pub fn told(path: &HolderPath, types: &[String]) -> Holder {
     Holder::Path(path)
 }
 
-/// Cuts a path back to what it shares with another from the same root.
+/// Cuts a path back to what it shares with another from the same root. The same attribute of two entries is shared.
 pub fn shorten_to(path: &mut HolderPath, other: &HolderPath) {
-    if path.root == other.root {
-        path.links.truncate(path.links.iter().zip(&other.links).take_while(|(a, b)| a == b).count());
+    if path.root != other.root {
+        return;
+    }
+    let at = path.links.iter().zip(&other.links).take_while(|(a, b)| a == b).count();
+    let is_entry = |link: &Link| matches!(link, Link::Key(_) | Link::Index(_) | Link::Item);
+    match (&path.links[at..], &other.links[at..]) {
+        ([ours, name @ Link::Attribute(_)], [theirs, same])
+            if is_entry(ours) && is_entry(theirs) && name == same =>
+        {
+            path.links[at] = Link::Item;
+        }
+        _ => path.links.truncate(at),
     }
 }
 

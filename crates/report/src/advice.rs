@@ -94,7 +94,9 @@ pub fn label(advice: &Advice) -> &'static str {
         EvaluateWithoutGradients | ComputeWithoutGradients => "runs with gradients on",
         BroadcastInChunks => "broadcasts every row against every other",
         PairsInChunks => "compares every row with every other at once",
-        EvaluateInBatches { .. } | EvaluateInParts => "evaluates everything as one batch",
+        EvaluateInBatches { .. } | EvaluateInBatchesByHand { .. } | EvaluateInParts => {
+            "evaluates everything as one batch"
+        }
     }
 }
 
@@ -277,6 +279,10 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
         ComputeWithoutGradients => "do this under `torch.no_grad()`: no backward pass uses its graph".into(),
         EvaluateInBatches { size, has_gradients: false } =>
             format!("do this in batches of about {size}, as the usual step does"),
+        EvaluateInBatchesByHand { size } => format!(
+            "do this under `torch.no_grad()`, in batches of about {size}. The patch does only the first, which may not be \
+             enough: the source does not show that smaller batches give the same result"
+        ),
         EvaluateInBatches { size, has_gradients: true } =>
             format!("do this under `torch.no_grad()`, in batches of about {size}"),
     }

@@ -19,6 +19,7 @@ fn added(end: &str, caller: &str) -> Option<String> {
         sizes: &[64, 1000],
         dtype: "float32",
         is_weights: false,
+        is_sole: false,
         rivals: &[],
         siblings: &[],
         allocations: &[],

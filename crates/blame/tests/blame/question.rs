@@ -130,6 +130,7 @@ pub fn ask_having_seen(
         sizes: &[64, 4],
         dtype: "float32",
         is_weights: false,
+        is_sole: false,
         rivals: &others,
         siblings: &others,
         allocations: &allocations,

@@ -1,6 +1,6 @@
 //! `spike`, of NumPy arrays that a few steps make and free.
 
-use whyoom_evidence::{Bytes, Step};
+use whyoom_evidence::{Bytes, Step, TemporarySite};
 use whyoom_knowledge::api::JOINS_ARRAYS;
 
 use crate::context::{Context, Results};
@@ -11,7 +11,7 @@ use crate::{Finding, MemoryId, Note, Subject};
 const RESIDENT_SHARE: f64 = 0.25;
 /// A step with this part of it is one of its kind,
 const ALIKE_SHARE: f64 = 0.4;
-/// and those must be at most this part of all. One alone may be a stage's set-up, and gets a note.
+/// and those must be at most this part of all. One alone may be a stage's set-up, and gets a note, unless it is periodic.
 const RARE_SHARE: f64 = 0.25;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,15 +22,18 @@ pub struct ArraySpike {
 
 pub(super) fn find(cx: &Context, results: &mut Results) {
     if results.findings.is_empty() && !cx.process.worker && cx.process.steps >= FEWEST_STEPS {
-        results.findings.extend(largest(cx, |times| times > 1));
-        let once = results.findings.is_empty().then(|| largest(cx, |times| times == 1)).flatten();
+        let recurs = |site: &TemporarySite| {
+            site.ticks > 1 || site.bytes >= SPIKE && cx.program.is_periodic(&cx.frames(site.stack))
+        };
+        results.findings.extend(largest(cx, recurs));
+        let once = results.findings.is_empty().then(|| largest(cx, |site| site.ticks == 1)).flatten();
         results.notes.extend(once.map(|finding| Note::ArraysOnce(Subject::of(&finding))));
     }
 }
 
-fn largest(cx: &Context, is_as_often: fn(Step) -> bool) -> Option<Finding> {
+fn largest(cx: &Context, is_as_often: impl Fn(&TemporarySite) -> bool) -> Option<Finding> {
     let (seen, samples) = (&cx.process.temporaries, &cx.process.host);
-    let site = seen.sites.iter().filter(|site| is_as_often(site.ticks)).max_by_key(|site| site.bytes)?;
+    let site = seen.sites.iter().filter(|site| is_as_often(site)).max_by_key(|site| site.bytes)?;
     let alike =
         total(seen.sites.iter().filter(|it| share(it.bytes, site.bytes) >= ALIKE_SHARE).map(|it| it.ticks));
     let resident = samples.iter().map(|it| it.anonymous).max()?;

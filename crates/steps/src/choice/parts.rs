@@ -49,7 +49,7 @@ pub(super) fn fold(tree: &mut Tree) {
             let outer = &tree[outer];
             is_backpropagated_around(passes, outer)
                 || works_through_one_batch(inner, passes, outer)
-                || (*via == id && repeats_a_call(inner, outer))
+                || (*via == id && (repeats_a_call(inner, outer) || never_splits(inner, outer)))
         };
         let via = tree.chain(id).take_while(|&via| !tree[via].is_over_a_loader()).find(is_part_of_parent);
         via.into_iter().for_each(|via| tree.fold(id, via));
@@ -156,4 +156,14 @@ fn repeats_a_call(inner: &Node, outer: &Node) -> bool {
     go_together(inner.passes(), outer.facts.counts.forward)
         && !outer.facts.is(NamesEpochs)
         && inner.has_at_most(HANDFUL)
+}
+
+/// A helper that would split a large input, which each turn of the outer loop calls with a small one, perhaps for several models.
+fn never_splits(inner: &Node, outer: &Node) -> bool {
+    inner.has_at_most(1)
+        && inner.passes() > 1
+        && go_together(inner.passes(), outer.facts.counts.turns)
+        && outer.facts.is(User)
+        && !outer.has_loader
+        && !outer.facts.is(NamesEpochs)
 }

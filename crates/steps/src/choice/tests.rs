@@ -124,3 +124,10 @@ fn a_single_update_before_a_tasks_own_pass_is_not_another_step() {
     assert_eq!(steps(&[task(), update()]), [(0, Training, 100)]);
     assert!(steps(&[with(&[User, NamesEpochs], task()), update()]).contains(&(1, Training, 100)));
 }
+
+#[test]
+fn a_helpers_loop_that_never_turns_twice_is_part_of_the_step_that_calls_it() {
+    let helper = |turns| running(each(Some(0), 12, turns));
+    assert_eq!(steps(&[each(None, 1, 12), helper(12), helper(12)]), [(0, Evaluation, 12)]);
+    assert_eq!(steps(&[each(None, 1, 12), helper(96)]), [(1, Evaluation, 96)]);
+}

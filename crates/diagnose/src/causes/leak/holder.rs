@@ -158,7 +158,6 @@ fn held(
         | Fault::Stale
         | Fault::Intermediate
         | Fault::Leftover
-        | Fault::SoleLeftover
         | Fault::FinishedInHandler
         | Fault::UsedEarly => Kind::Retained,
     };

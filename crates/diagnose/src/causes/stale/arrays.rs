@@ -40,7 +40,7 @@ pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
         }
     } else {
         let since = cx.phase(cx.main_phase()? as u32)?.first_step;
-        let finding = ask(holders::leftover_fault(holding), Stale::Leftover { since })?;
+        let finding = ask(Fault::Leftover, Stale::Leftover { since })?;
         match is_from(SPIKE, STALE_SHARE) && cx.process.memories.len() == 1 {
             true => results.findings.push(finding),
             false => results.notes.push(Note::Leftover(Subject::of(&finding))),

@@ -78,7 +78,6 @@ pub(super) fn deletable<'a>(
             let site = cx.site(block.device, block.stack).filter(|site| site.last_step > 0);
             let step_loop = cx.step_loop(during.or(site.map(|site| site.phase)));
             let allocations = [cx.frames(block.stack)];
-            let fault = if fault == Fault::Leftover { holders::leftover_fault(main) } else { fault };
             let question =
                 Question { siblings: &siblings, ..holders::question(main, fault, &allocations, &step_loop) };
             Some((main, block, cx.program.culprit(&question)?))
@@ -95,17 +94,24 @@ pub(super) fn deletable<'a>(
         if !is_idle && is_stage != matches!(stale, Stale::FinishedStage { .. }) || is_early && !is_attribute {
             return None;
         }
-        if let Advice::DeleteFinishedAttributes { names, .. } = &answer.advice {
+        let names: Vec<&str> = match &answer.advice {
+            Advice::DeleteFinishedAttributes { names, .. } => names.iter().map(String::as_str).collect(),
+            Advice::DeleteIntermediate { attribute } => attribute.rsplit('.').take(1).collect(),
+            _ => Vec::new(),
+        };
+        if !names.is_empty() {
             // The object may have more that is still in use.
-            let depth = |holding: &Holding| {
-                holding
-                    .path
-                    .links
-                    .iter()
-                    .position(|link| matches!(link, Link::Attribute(name) if names.contains(name)))
-            };
+            let depth =
+                |holding: &Holding| {
+                    holding.path.links.iter().position(
+                        |link| matches!(link, Link::Attribute(name) if names.contains(&name.as_str())),
+                    )
+                };
             bytes = total(holder.0.iter().filter(|entry| depth(entry.0).is_some()).map(|entry| entry.1));
             variable.links = main.path.links[..=depth(main)?].to_vec();
+            let is_twin = |it: &&Holding| it.path.links.last() == variable.links.last();
+            let twins: Vec<_> = holder.0.iter().map(|entry| entry.0).filter(is_twin).collect();
+            twins.into_iter().for_each(|twin| holders::shorten_to(&mut variable, &twin.path));
         }
         let keys = match &answer.advice {
             Advice::DeleteCheckpointEntries { keys, .. } => Some(&keys[..]),
