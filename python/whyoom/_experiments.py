@@ -66,7 +66,7 @@ def _note_results(key: str) -> None:
 
 
 def _copier(path: str) -> Callable[..., None]:
-    """It looks nothing up, since a program may print while its names are mocked or the interpreter is ending."""
+    """It looks nothing up: a program may print while names are mocked, or the interpreter is ending."""
     start, write, close, pid, failure = os.open, os.write, os.close, os.getpid, Exception
     mode, room = os.O_WRONLY | os.O_CREAT | os.O_APPEND, MOST_PRINTED
 
