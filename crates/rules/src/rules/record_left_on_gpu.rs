@@ -53,7 +53,10 @@ pub(super) fn find(project: &Project) -> Vec<Finding<'_>> {
 }
 
 fn goes_to_device(call: Node<'_>) -> bool {
-    let is_host = |it: Node| it.dependencies().iter().any(|it| it.is(Kind::Text) && it.name() == "cpu");
+    // A parameter's default says nothing of its callers.
+    let says_cpu =
+        |it: &Node| it.is(Kind::Text) && it.name() == "cpu" && !it.ancestors().any(|it| it.is(Kind::Param));
+    let is_host = |it: Node| it.dependencies().iter().any(says_cpu);
     let is_device = |it: Node| it.names_gpu() || it.name() == "device" && !it.is(Kind::Call) && !is_host(it);
     call.name() == "cuda" || call.argument(0, "device").is_some_and(is_device)
 }
