@@ -115,7 +115,7 @@ impl Program {
                 let found = set_up::leftover(&seen, &holder, is_sole && question.holder.links.is_empty())
                     .or_else(|| shared_table::leftover(&seen, &holder))
                     .or_else(|| {
-                        crate::checkpoints::in_function_cache(&seen, &holder).filter(|_| holder.is_weights)
+                        holder.is_weights.then(|| crate::checkpoints::in_function_cache(&seen, &holder))?
                     });
                 (found.or_else(|| crate::idle_model::culprit(&seen, &holder))?, None)
             }

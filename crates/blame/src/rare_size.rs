@@ -8,7 +8,7 @@ use crate::shortlist::Shortlist;
 /// The one assignment that now and then replaces a usual value of a size that this statement makes a tensor with.
 pub(crate) fn assignment(statement: Node<'_>) -> Option<Node<'_>> {
     let is_occasional = |test: Node| {
-        !test.parent().is_some_and(|branch| branch.contains(statement))
+        is_beside(test, statement)
             && (test.is_periodic() || test.walk().any(|it| it.is(Kind::Call) && it.is_random()))
     };
     let is_rare =
@@ -29,9 +29,13 @@ pub(crate) fn assignment(statement: Node<'_>) -> Option<Node<'_>> {
 
 /// Whether `branch` is under a condition that `statement` is not, and gives a value that `statement` computes with.
 pub(crate) fn feeds<'a>(branch: Node<'a>, statement: Node<'a>) -> bool {
-    let is_its_own = |test: Node| !test.parent().is_some_and(|it| it.contains(statement));
-    branch.conditions().any(is_its_own)
+    branch.conditions().any(|test| is_beside(test, statement))
         && statement
             .value()
             .is_some_and(|value| value.dependencies().iter().any(|it| it.statement() == branch))
+}
+
+/// Whether `statement` is outside the branches of this condition.
+fn is_beside(test: Node<'_>, statement: Node<'_>) -> bool {
+    !test.parent().is_some_and(|branch| branch.contains(statement))
 }

@@ -48,7 +48,8 @@ fn culprit<'a>(
     }
     let culprit = registration(seen, &found).unwrap_or_else(|| of_store(&found));
     let is_plain = culprit.edits.is_none() && matches!(culprit.advice, Advice::KeepLess { .. });
-    Some(Culprit { at: series_caller(seen, &found).filter(|_| is_plain).unwrap_or(culprit.at), ..culprit })
+    let caller = is_plain.then(|| series_caller(seen, &found)).flatten();
+    Some(Culprit { at: caller.unwrap_or(culprit.at), ..culprit })
 }
 
 /// A logger that keeps a series under each name serves all its callers. The one that names this series is the line to change.

@@ -195,7 +195,7 @@ impl Verifier {
         let agree = judge::losses_agree(&self.current, after);
         let (fixed, broke) =
             (verification.outcome() == Outcome::Fixed, verification.outcome() == Outcome::Broke);
-        let reprinted = printed::differences(&self.current, after);
+        let reprinted = fixed.then(|| printed::differences(&self.current, after)).flatten();
         let differs = agree == Some(false) || reprinted.as_ref().is_some_and(|found| !found.is_empty());
         if self.control.is_none() && (broke || (fixed && differs)) {
             let steps = judge::reach(&self.current);

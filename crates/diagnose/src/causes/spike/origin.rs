@@ -154,12 +154,14 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         .unzip();
     spike.builds_history |= has_history;
     let mut allocated_at = cx.line_of(stack);
+    let step = spike.when.step;
+    let rare_branch = |frame: &Frame| match cx.program.rare_size(frame) {
+        Some(spot) => Some(cx.blame_spot(&spot)),
+        None if made_at.is_none() => branch_of_spikes(cx, memory, step, frame).map(|it| cx.blame_frame(it)),
+        None => None,
+    };
     if let Some(frame) = first_odd.filter(|_| spike.origin == Origin::LargeInput && advice.is_none())
-        && let Some(branch) = (cx.program.rare_size(frame).map(|spot| cx.blame_spot(&spot))).or_else(|| {
-            let branch =
-                branch_of_spikes(cx, memory, spike.when.step, frame).filter(|_| made_at.is_none())?;
-            Some(cx.blame_frame(branch))
-        })
+        && let Some(branch) = rare_branch(frame)
     {
         (spike.origin, blame, allocated_at) = (Origin::RareSize, Some(branch), Some(cx.line(frame)));
     }
