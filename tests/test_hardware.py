@@ -171,6 +171,31 @@ def test_a_guarded_rerun_starts_nccl_on_loopback(shop):
     assert done.report["findings"][0]["verification"]["result"] == "fixed", done.stderr
 
 
+def test_a_library_that_takes_the_card_is_named_with_its_setting(shop):
+    """A stand-in for JAX's plug-in. The real one is among the recordings from a card."""
+    source = """
+        #include <stdlib.h>
+        int cudaMalloc(void **, size_t);
+        void start(void) {
+            void *pool;
+            cudaMalloc(&pool, getenv("XLA_PYTHON_CLIENT_PREALLOCATE") ? 1ul << 20 : 3ul << 30);
+        }
+    """
+    build(shop, "xla_cuda_plugin.so", shop.write("plugin.c", source))
+    program = """
+        import ctypes, torch
+
+        ctypes.CDLL("./xla_cuda_plugin.so").start()
+        for step in range(20):
+            total = torch.ones(1 << 28, device="cuda").sum()
+    """
+    done = shop.diagnose(program, "--simulate-gpu", "4GiB", "--verify")
+    [finding] = done.report["findings"]
+    assert finding["summary"].endswith("most of it by this process"), done.stderr
+    assert finding["settings"] == [{"name": "XLA_PYTHON_CLIENT_PREALLOCATE", "value": "false"}]
+    assert finding["verification"]["result"] == "fixed" and "has loaded JAX" in done.stderr, done.stderr
+
+
 def test_guards_put_nccl_on_loopback_whatever_the_user_chose(shop):
     shop.write("train.py", "import os; print(os.environ['NCCL_SOCKET_IFNAME'])")
     done = shop.whyoom("run", "--simulate-gpu", "1GiB", "train.py", env={"NCCL_SOCKET_IFNAME": "eth0"})

@@ -276,7 +276,9 @@ pub enum Advice {
         loss: String,
     },
     DeleteIntermediate {
+        /// As it is written, with its object.
         attribute: String,
+        name: String,
     },
     DeleteEntry {
         entry: String,

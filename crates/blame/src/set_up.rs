@@ -84,7 +84,7 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
             .iter()
             .any(|it| is_other_name(it) || it.is_call(WRAP_ARRAYS) && is_part_of_other(*it))
         && !class.inherits(may_read_it);
-    let advice = Advice::DeleteIntermediate { attribute: write.excerpt() };
+    let advice = Advice::DeleteIntermediate { attribute: write.excerpt(), name: write.name().into() };
     let edits = block.last()?.finished_with(&format!("del {}", write.text()));
     let edits = edits.filter(|_| !is_in_checkpoint);
     // An empty container is not what takes the room.

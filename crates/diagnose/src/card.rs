@@ -37,6 +37,9 @@ fn sample_of<'a>(cx: &Context<'a>, memory: &Memory) -> Option<&'a CardSample> {
 
 /// The least that others had of the card when it was fullest.
 pub fn neighbours(cx: &Context, memory: &Memory) -> Option<Bytes> {
+    if tenants(cx, memory) == Tenants::OnlyThisProcess && cx.run.job.simulation.is_some() {
+        return Some(0);
+    }
     let card = sample_of(cx, memory)?;
     Some(card.used.saturating_sub(own_share(cx, card)?))
 }

@@ -140,6 +140,9 @@ pub struct Process {
     pub phases: Vec<Phase>,
     pub exception: Option<Exception>,
     pub oom: Option<OutOfMemory>,
+    /// The libraries with a pool of their own on a card that it has loaded, by name. They are looked for after a failure.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub pools: Vec<String>,
     pub descriptor_limit: Option<u64>,
     pub gaps: Vec<Gap>,
     pub stacks: Stacks,

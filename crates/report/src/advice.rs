@@ -164,7 +164,7 @@ pub fn advice(advice: &Advice, names: &Names) -> String {
             format!("{} at the end of the block under {}", del(variable), code(test)),
         DeleteAfterFirstSteps { variable, test, .. } =>
             format!("set {} to `None` once {} no longer holds", code(variable), code(test)),
-        DeleteIntermediate { attribute } => format!("make it a local variable, or end the function with {}", del(attribute)),
+        DeleteIntermediate { attribute, .. } => format!("make it a local variable, or end the function with {}", del(attribute)),
         DeleteLeftover { variable } => format!("{} after its last use, or move that code into a function", del(variable)),
         DeleteEntry { entry, .. } => format!("{} after its last use", del(entry)),
         RenameEpochHook { container, hook } => format!(

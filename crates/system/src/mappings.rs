@@ -32,6 +32,12 @@ pub fn shared_anonymous() -> Bytes {
         .sum()
 }
 
+/// Says whether the path of a file that is mapped now has a given part.
+pub fn mapped_files() -> impl Fn(&str) -> bool {
+    let mappings = lines("/proc/self/maps");
+    move |part| mappings.iter().any(|line| line.contains(part))
+}
+
 /// The ranges that are marked `MADV_DONTFORK`, lowest first. This walks the page tables.
 pub fn unforked_ranges() -> Vec<Range<usize>> {
     let mut mapping = None;

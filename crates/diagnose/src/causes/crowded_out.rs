@@ -1,8 +1,10 @@
-//! `crowded-out`: the program would have fitted the card, but a limit or another process took the room.
+//! `crowded-out`: the program would have fitted the card, but a limit, another process or another library took the room.
 
 use whyoom_evidence::units::{GIB, MIB};
 use whyoom_evidence::{Bytes, CardSample, Device, Exception, Memory, OutOfMemory, Process};
 use whyoom_knowledge::frameworks::errors::Sign;
+use whyoom_knowledge::frameworks::pools::{POOLS, Pool};
+use whyoom_knowledge::frameworks::settings::Setting;
 use whyoom_knowledge::frameworks::usage::calls;
 
 use crate::context::Context;
@@ -24,8 +26,6 @@ pub struct CrowdedOut {
     /// The line that asked. It is the blamed one, unless the source shows where a limit is set.
     pub asked_at: Option<Line>,
     pub by: By,
-    /// What NVML says that other processes had of the card.
-    pub neighbours: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,9 +33,11 @@ pub enum By {
     Limit {
         free: Bytes,
     },
+    /// Something outside this process's PyTorch.
     Others {
         used: Bytes,
         capacity: Bytes,
+        whose: Whose,
     },
     /// PyTorch itself, which gives back its cache only for its own sake. `tensors` is their peak in the steps.
     Allocator {
@@ -43,6 +45,38 @@ pub enum By {
         tensors: Bytes,
         capacity: Bytes,
     },
+}
+
+/// Who has most of that. `pool` is a library in this process that is known to keep memory for itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Whose {
+    Neighbours(Bytes),
+    Own { pool: Option<&'static Pool> },
+    Unknown { pool: Option<&'static Pool> },
+}
+
+impl By {
+    /// `neighbours` is what other processes had of the card, if that is known.
+    fn others(cx: &Context, used: Bytes, capacity: Bytes, neighbours: Option<Bytes>) -> By {
+        let pool = POOLS.iter().find(|pool| cx.process.pools.iter().any(|name| name == pool.library));
+        let whose = match neighbours {
+            Some(others) if others > used / 2 => Whose::Neighbours(others.min(used)),
+            Some(_) => Whose::Own { pool },
+            None => Whose::Unknown { pool },
+        };
+        By::Others { used, capacity, whose }
+    }
+
+    pub fn pool(self) -> Option<&'static Pool> {
+        match self {
+            By::Others { whose: Whose::Own { pool } | Whose::Unknown { pool }, .. } => pool,
+            _ => None,
+        }
+    }
+
+    fn settings(self) -> Vec<Setting> {
+        Vec::from_iter(self.pool().and_then(|pool| pool.setting))
+    }
 }
 
 pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when: &When) -> Option<Finding> {
@@ -53,7 +87,7 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
     let (by, bytes, limit) = if free >= oom.requested.saturating_add(ROUNDING) {
         (By::Limit { free }, free, cx.program.calls(&[calls::MEMORY_LIMIT]).into_iter().next())
     } else if share(used.saturating_sub(context), capacity) >= OTHERS_SHARE && would_fit {
-        (By::Others { used, capacity }, used, None)
+        (By::others(cx, used, capacity, card::neighbours(cx, memory)), used, None)
     } else {
         return None;
     };
@@ -63,14 +97,9 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
         bytes: Some(bytes),
         allocated_at: cx.line_of(oom.moment.stack),
         blame: limit.map(|spot| cx.blame_spot(&spot)).or(asking),
+        settings: by.settings(),
         ..cx.finding(
-            CrowdedOut {
-                when: when.clone(),
-                requested: Some(oom.requested),
-                asked_at,
-                by,
-                neighbours: card::neighbours(cx, memory),
-            },
+            CrowdedOut { when: when.clone(), requested: Some(oom.requested), asked_at, by },
             oom.device,
         )
     })
@@ -141,12 +170,12 @@ pub(crate) fn at_refusal(cx: &Context, error: &Exception) -> Option<Finding> {
     let Use { device, capacity, reserved, tensors, outside, neighbours } =
         uses.find(|it| total([it.reserved, it.outside, CONTEXT]) >= it.capacity)?;
     let (by, bytes) = match share(outside.saturating_sub(CONTEXT), capacity) >= OTHERS_SHARE {
-        true => (By::Others { used: outside, capacity }, outside),
+        true => (By::others(cx, outside, capacity, neighbours), outside),
         false => (By::Allocator { reserved, tensors, capacity }, reserved),
     };
     let when = Context::when(cx.process.steps, 0, None);
-    let crowded = CrowdedOut { when, requested: None, asked_at: None, by, neighbours };
-    Some(Finding { bytes: Some(bytes), blame, ..cx.finding(crowded, device) })
+    let crowded = CrowdedOut { when, requested: None, asked_at: None, by };
+    Some(Finding { bytes: Some(bytes), blame, settings: by.settings(), ..cx.finding(crowded, device) })
 }
 
 #[cfg(test)]

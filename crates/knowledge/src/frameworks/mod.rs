@@ -2,5 +2,6 @@
 
 pub mod errors;
 pub mod ipython;
+pub mod pools;
 pub mod settings;
 pub mod usage;

@@ -3,6 +3,7 @@
 //! counts only once torch has raised it in Python.
 
 use whyoom_evidence::OutOfMemory;
+use whyoom_knowledge::frameworks::pools::POOLS;
 
 use super::Recorder;
 use crate::schedule::{CensusRequest, Schedule};
@@ -33,6 +34,12 @@ impl Failures {
         self.latest = Some(OutOfMemory { times, ..failure });
         Schedule::on_out_of_memory(times).filter(|_| !has_census)
     }
+}
+
+/// The libraries that may have taken the room.
+pub fn loaded_pools() -> Vec<String> {
+    let is_mapped = whyoom_system::mapped_files();
+    POOLS.iter().filter(|pool| is_mapped(pool.file)).map(|pool| pool.library.into()).collect()
 }
 
 impl Recorder {

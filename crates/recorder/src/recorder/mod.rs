@@ -246,6 +246,9 @@ impl Recorder {
             temporaries: self.temporaries.summary(self.step(), os::most_resident()),
             ..self.process.clone()
         };
+        if process.oom.is_some() || process.exception.is_some() {
+            process.pools = failures::loaded_pools();
+        }
         // No report draws a worker's step, and a job may start workers by the hundred.
         process.memories.iter_mut().filter(|_| process.worker).for_each(|memory| memory.profile = None);
         let under_way = if process.finished { 0 } else { self.accounts.ledgers.len() };

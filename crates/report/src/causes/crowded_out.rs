@@ -1,8 +1,9 @@
 //! `crowded-out`.
 
 use whyoom_diagnose::Basis;
-use whyoom_diagnose::causes::crowded_out::{By, CrowdedOut};
+use whyoom_diagnose::causes::crowded_out::{By, CrowdedOut, Whose};
 use whyoom_evidence::units::size;
+use whyoom_knowledge::frameworks::pools::Pool;
 
 use super::{Subject, Words};
 
@@ -13,27 +14,24 @@ pub fn words(crowded: &CrowdedOut, subject: &Subject) -> Words {
             format!("{ran_out} with {} of the card free: a limit refused it", size(free)),
             "raise or remove the limit set by `torch.cuda.set_per_process_memory_fraction`",
         ),
-        By::Others { used, capacity }
-            if let Some(others) = crowded.neighbours.filter(|&others| others > used / 2) =>
-        {
-            (
-                format!(
-                    "{ran_out} because other processes have {} of the card's {}",
-                    size(others.min(used)),
-                    size(capacity)
+        By::Others { used, capacity, whose } => {
+            let (used, capacity) = (size(used), size(capacity));
+            match whose {
+                Whose::Neighbours(others) => (
+                    format!("{ran_out} because other processes have {} of the card's {capacity}", size(others)),
+                    "end the processes that `nvidia-smi` lists, or choose a free card with CUDA_VISIBLE_DEVICES",
                 ),
-                "end the processes that `nvidia-smi` lists, or choose a free card with CUDA_VISIBLE_DEVICES",
-            )
+                Whose::Own { pool } => (
+                    format!("{ran_out} because {used} of the card's {capacity} is used outside PyTorch, most of it by this process"),
+                    pool.map_or("find the library that has taken it, such as TensorRT or NCCL, and free or limit that", |pool| pool.remedy),
+                ),
+                Whose::Unknown { .. } => (
+                    format!("{ran_out} because {used} of the card's {capacity} is used outside this process's PyTorch"),
+                    "see in `nvidia-smi` who has it. If other processes do, end them or choose a free card with \
+                     CUDA_VISIBLE_DEVICES; if this one does, a library has taken it",
+                ),
+            }
         }
-        By::Others { used, capacity } => (
-            format!(
-                "{ran_out} because {} of the card's {} is used outside this process's PyTorch",
-                size(used),
-                size(capacity)
-            ),
-            "see in `nvidia-smi` who has it. If other processes do, end them or choose a free card with \
-             CUDA_VISIBLE_DEVICES; if this one does, a library such as CuPy, TensorRT or NCCL has taken it",
-        ),
         By::Allocator { reserved, tensors, capacity } => (
             format!(
                 "{ran_out} because PyTorch had reserved {} of the card's {}, for at most {} of tensors, and left too little for \
@@ -51,13 +49,21 @@ pub fn words(crowded: &CrowdedOut, subject: &Subject) -> Words {
         None => "CUDA or one of its libraries got no memory here".into(),
     };
     let blames_limit = subject.finding.blame.as_ref().is_some_and(|blame| blame.basis == Basis::Inferred);
+    let suspect = |pool: &Pool| {
+        format!("This process has loaded {}, which {}. It was not seen doing so.", pool.library, pool.habit)
+    };
+    let advice = match crowded.by {
+        By::Others { whose: Whose::Unknown { pool: Some(pool) }, .. } => format!("{advice}: {}", pool.remedy),
+        _ => advice.into(),
+    };
     Words {
+        details: Vec::from_iter(crowded.by.pool().map(suspect)),
         title: "crowded out",
         summary,
         tells_failure: true,
         label: if blames_limit { "the limit is set here".into() } else { asked.clone() },
         other_lines: Vec::from_iter(crowded.asked_at.clone().map(|line| (line, asked))),
-        advice: advice.into(),
+        advice,
         ..Words::default()
     }
 }

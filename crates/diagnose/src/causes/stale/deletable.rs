@@ -96,7 +96,7 @@ pub(super) fn deletable<'a>(
         }
         let names: Vec<&str> = match &answer.advice {
             Advice::DeleteFinishedAttributes { names, .. } => names.iter().map(String::as_str).collect(),
-            Advice::DeleteIntermediate { attribute } => attribute.rsplit('.').take(1).collect(),
+            Advice::DeleteIntermediate { name, .. } => vec![name],
             _ => Vec::new(),
         };
         if !names.is_empty() {
