@@ -263,6 +263,18 @@ PROGRAMS = {
         """,
         [("evaluation", 12, 12)],
     ),
+    "a transform that blurs with a layer": (
+        """
+        from torchvision.transforms import Compose
+
+        blur = nn.Linear(4, 4).requires_grad_(False)
+        augment = Compose([lambda x: blur(x)])
+        views = [augment(torch.ones(2, 4)) for _ in range(40)]
+        for view in views[:8]:
+            train(view)
+        """,
+        [("training", 8, 1)],
+    ),
     "building": ("Blocks()\nlayers = [nn.Linear(4, 4) for _ in range(30)]", []),
     "plain": ("for step in range(50):\n    torch.ones(3)", [("plain", 50, 1)]),
     "preparation, then training": (

@@ -54,6 +54,8 @@ pub struct Resolver<'a, S> {
     in_fetch: bool,
     in_constructor: bool,
     in_generate: bool,
+    /// A module that a transform or a metric calls is a part of that.
+    serves_no_model: bool,
     task_follows: bool,
     /// Whether a caller has more to do afterwards, and whether any caller's file speaks of a model.
     work_follows: bool,
@@ -74,6 +76,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
             in_fetch: false,
             in_constructor: false,
             in_generate: false,
+            serves_no_model: false,
             task_follows: false,
             work_follows: false,
             model_mentioned: false,
@@ -126,7 +129,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
         let is_around = |each: &Written| each.scope_line == call.first_line && each.has_line(frame.line);
         if place.work == Some(Activity::Forward) && frame.function == "forward" && self.before_forward {
             self.before_forward = false;
-            place.work = place.work.filter(|_| known::is_model(frame));
+            place.work = place.work.filter(|_| known::is_model(frame) && !self.serves_no_model);
         }
         place.in_closure |= place.in_optimizer && frame.user && frame.function != "step";
         place.in_sample |= self.in_fetch && known::makes_sample(frame);
@@ -141,6 +144,7 @@ impl<'a, S: Stack> Resolver<'a, S> {
         if let Some(caller) = self.place.loops.last().filter(|_| frame.user) {
             self.counter.note_call_of_user(caller.id);
         }
+        self.serves_no_model |= !known::is_model(frame);
         self.in_constructor |= frame.function == "__init__";
         self.in_generate |= known::is_generate(frame) && !frame.user;
         let whole = |form| Written { first_line: call.first_line, form, ..Written::default() };
