@@ -86,6 +86,31 @@ def test_a_large_picture_gets_no_patch_where_one_layer_is_a_spike_by_itself(shop
     assert finding["patch"] is None and "smaller batches or crops" in finding["advice"]
 
 
+def test_a_rare_branch_gets_no_patch_where_one_layer_is_a_spike_by_itself(shop):
+    program = """
+    import torch
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decoder = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)])
+
+        def forward(self, x, step):
+            if step % 15 == 14:
+                used = self.decoder(x.repeat(20_000, 1, 1)).argmax(0)
+                print(used.unique().numel())
+            return self.decoder(x)
+
+    model = Net()
+    for step in range(50):
+        model(torch.ones(64, 8), step).sum().backward()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert shop.line(finding["blame"]).startswith("used = ")
+    assert finding["patch"] is None and "smaller batches or crops" in finding["advice"]
+
+
 def test_a_spike_is_blamed_though_its_highest_peak_is_in_the_first_step(shop):
     program = """
     import torch

@@ -114,12 +114,12 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
         None => symptom_on(cx, Symptom::LargeBatch { usual, variables }, stack, &apart),
     });
     // A whole set in one batch is too large with or without its history.
-    let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart).map(|answer| {
-        match is_one_layer(cx, memory, &spike) {
-            true => Answer { advice: Advice::EvaluateInParts, patch: None, ..answer },
-            false => Answer { patch: answer.patch.filter(|_| usual_batch.is_none()), ..answer },
-        }
-    });
+    let is_one_layer = is_one_layer(cx, memory, &spike);
+    let if_enough = |answer: Answer| match is_one_layer {
+        true => Answer { advice: Advice::EvaluateInParts, patch: None, ..answer },
+        false => Answer { patch: answer.patch.filter(|_| usual_batch.is_none()), ..answer },
+    };
+    let without_grad = symptom_on(cx, Symptom::EvaluationWithGrad, stack, &apart).map(if_enough);
     spike.builds_history = without_grad.is_some();
     let in_chunks = || symptom_on(cx, Symptom::Peak(variables), stack, leaves_at.as_slice());
     let is_spread = is_spread_over_layers(cx, memory, &spike);
@@ -149,7 +149,7 @@ pub fn with_blame(cx: &Context, memory: &Memory, mut spike: Spike, stack: StackI
     let (advice, patch) = in_batches
         .or(without_grad)
         .or_else(in_chunks)
-        .or_else(|| usual_batch.is_none().then(without_history)?.inspect(blame_call))
+        .or_else(|| usual_batch.is_none().then(without_history)?.inspect(blame_call).map(if_enough))
         .map(|answer| (answer.advice, answer.patch))
         .unzip();
     spike.builds_history |= has_history;
@@ -232,7 +232,7 @@ fn largest_block(cx: &Context, memory: &Memory, part: &Share) -> Option<Bytes> {
 }
 
 /// Whether one layer needs much of the peak with no history: for its input, its result, and that again once activated.
-/// Half of it is too much where the input is large, and the first two alone would be a spike.
+/// Half of it is too much where the first two, on top of what stays between steps, would be a spike.
 fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
     let blocks = |part: &Share| {
         let size = largest_block(cx, memory, part).unwrap_or(0);
@@ -245,9 +245,9 @@ fn is_one_layer(cx: &Context, memory: &Memory, spike: &Spike) -> bool {
     sizes.sort_unstable();
     let largest = |count| total(sizes.iter().rev().take(count).copied());
     let part = share(largest(LAYER_BLOCKS), spike.peak.saturating_sub(spike.usual_peak));
-    let stays_a_spike = spike.odd_tensor.is_some()
-        && largest(2) >= spike.usual_peak.saturating_add(SPIKE)
-        && share(largest(2), spike.usual_peak) >= SPIKE_RATIO;
+    let least_peak = total(shares_of(memory, spike).map(|part| part.carried).chain([largest(2)]));
+    let stays_a_spike = least_peak >= spike.usual_peak.saturating_add(SPIKE)
+        && share(least_peak, spike.usual_peak) >= SPIKE_RATIO;
     part >= if stays_a_spike { 1.0 - PEAK_CURED } else { NEARLY_ALL }
 }
 
