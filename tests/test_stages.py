@@ -367,3 +367,18 @@ def test_an_attribute_that_set_up_gave_to_unknown_code_is_stale_if_nothing_kept_
     (finding,) = shop.diagnose(program).report["findings"]
     assert (finding["cause"], finding["holder"]) == ("stale", "models[*].probes")
     assert "del self.probes" in finding["patch"]
+
+
+def test_what_set_up_made_is_named_if_it_is_most_of_the_peak_and_may_be_in_use(shop):
+    program = """
+        import torch
+
+        model = torch.nn.Linear(256, 4)
+        stages = [torch.ones(80_000, 256), torch.ones(64, 256)]
+        for _ in range(12):
+            model(stages[-1]).sum().backward()
+    """
+    done = shop.diagnose(program)
+    (note,) = done.report["notes"]
+    assert done.report["verdict"] == "healthy"
+    assert note["message"].startswith("`stages[*]` keeps 78.1 MiB from before the steps"), done.stderr

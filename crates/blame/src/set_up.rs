@@ -49,10 +49,12 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
             call.scope() == method && made.statement().precedes(call) && sets_up(seen, scope)
         }),
     };
+    // A method that is handed on may be a thread's, whose loop goes on beside the steps.
+    let returns_first = |def: Node<'a>| def.name() == "__init__" || sight::all_calls(def).is_some();
     let is_used_up = |read: &Node<'a>| {
         read.text() == write.text()
             && comes_later(read)
-            && !read.loops().any(|each| each.is(Kind::While))
+            && (returns_first(method) || !read.loops().any(|each| each.is(Kind::While)))
             && (is_sole || fills(*read) || !may_be_kept(*read))
     };
     // A module saves its buffers, parameters and children, and no other attribute.

@@ -26,6 +26,8 @@ pub enum Note {
     CheckpointOnHost(Subject),
     /// A variable that only the code before the steps reads, and that is too small a part of the peak for a finding.
     Leftover(Subject),
+    /// What set-up made that is most of the peak, and no weights. Whether the steps need it is not known.
+    FromSetUp(Subject),
     /// NumPy arrays that one line made and freed a single time, far above the usual level.
     ArraysOnce(Subject),
     /// A workspace of cuDNN's that is most of the peak.

@@ -84,6 +84,15 @@ fn note(note: &Note, names: &Names) -> model::Note {
                 format!("{}, in {}", stale::leftover(subject.memory, subject.bytes), named(subject));
             about(subject, NoteKind::Other, message)
         }
+        Note::FromSetUp(subject) => {
+            let message = format!(
+                "{} keeps {} from before the steps, most of the peak of {}; whether they need it is not known",
+                named(subject),
+                size(subject.bytes),
+                subject.memory
+            );
+            about(subject, NoteKind::Other, message)
+        }
         Note::ArraysOnce(subject) => {
             let message = format!(
                 "the host once held {} more for a moment, in NumPy arrays that its figures here do not count",

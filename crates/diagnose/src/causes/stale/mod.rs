@@ -3,6 +3,7 @@
 //! result while its successor is made.
 
 pub(super) mod arrays;
+mod bulk;
 mod deletable;
 mod early;
 mod stages;
@@ -80,6 +81,10 @@ pub(super) fn find(cx: &Context, memory: &Memory, results: &mut Results) {
     let is_explained = results.findings.iter().filter(here).any(spike::builds_history);
     if !is_explained && (cx.process.steps >= FEWEST_STEPS || cx.ran_out_of(memory.device)) {
         results.findings.extend(last_result(cx, memory));
+    }
+    let is_named = |note: &Note| matches!(note, Note::Leftover(it) if it.memory == memory.device.into());
+    if !results.findings.iter().any(|finding| here(&finding)) && !results.notes.iter().any(is_named) {
+        results.notes.extend(bulk::note(cx, memory));
     }
 }
 
