@@ -1,6 +1,7 @@
 //! What the code before the steps makes, uses up, and leaves in a variable or on its object.
 
 use whyoom_knowledge::api;
+use whyoom_knowledge::frameworks::usage::{DATA_MODULE_FIELDS, is_data_hook, is_data_module};
 use whyoom_source::{Kind, Node, Role};
 
 use crate::advice::{Advice, Culprit};
@@ -37,7 +38,8 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
     // The work may be spread over helpers that only one method calls.
     let caller_of = |helper: Node<'a>| {
         let [call] = sight::all_calls(helper)?[..] else { return None };
-        (call.receiver()?.is_self() && call.loops().next().is_none()).then_some(call)
+        let is_hook = class.inherits(is_data_module) && is_data_hook(helper.name());
+        (call.receiver()?.is_self() && call.loops().next().is_none() && !is_hook).then_some(call)
     };
     let is_spread = write.is_own_attribute() && reads.iter().any(|read| read.scope() != method);
     let outer = caller_of(method).filter(|_| is_spread && method.name() != "__init__");
@@ -55,13 +57,14 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
         read.text() == write.text()
             && comes_later(read)
             && (returns_first(method) || !read.loops().any(|each| each.is(Kind::While)))
-            && (is_sole || fills(*read) || !may_be_kept(*read))
+            && (is_sole || fills(*read) || is_only_run(*read) || !may_be_kept(*read))
     };
     // A module saves its buffers, parameters and children, and no other attribute.
     let is_saved = |made: &Node| made.is(Kind::Call) && made.comes_from(&["torch.nn"]) || made.is_model();
     let is_in_checkpoint = class.is_module_class() && write.identities().iter().any(is_saved);
     let may_read_it = |base: &str| match base {
         "object" | "abc.ABC" => false,
+        _ if is_data_module(base) => DATA_MODULE_FIELDS.contains(&write.name()),
         "torch.nn.Module" => is_in_checkpoint && !only_lends_weights(seen, class, &reads),
         _ => !base.starts_with("torch.utils.data.") || DATASET_FIELDS.contains(&write.name()),
     };
@@ -71,14 +74,14 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
             && matches!(node.kind(), Kind::Name | Kind::Param | Kind::Attribute)
     };
     // It is deleted where its block ends, so a branch must have all its uses.
-    let block: Vec<_> = made.statement().rest_of_block().collect();
+    let block: Vec<_> = outside_with(made).rest_of_block().collect();
     let is_in_block = |it: &Node<'a>| block.iter().any(|statement| statement.contains(*it));
     let is_in_branch =
         !is_spread && write.loops().next().is_none() && write.mentions().iter().all(is_in_block);
     let is_unused = reads.iter().any(|read| !fills(*read))
         && reads.iter().all(is_used_up)
         && (is_in_branch
-            || write.statement().parent() == Some(own) && made.statement().parent() == Some(method))
+            || outside_with(write).parent() == Some(own) && outside_with(made).parent() == Some(method))
         && !own.walk().any(|it| it.is(Kind::Return) && it.precedes(write))
         && sets_up(seen, method)
         && !write
@@ -93,6 +96,18 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
     let is_empty = write.given().is_some_and(|from| from.node.is_blank());
     let filled = reads.iter().copied().find(|read| is_empty && uses::adds(*read));
     is_unused.then(|| Culprit::new(filled.unwrap_or(write).statement(), advice, edits))
+}
+
+/// Its statement, or the `with` blocks around that, which always run it.
+fn outside_with(node: Node<'_>) -> Node<'_> {
+    let outwards =
+        std::iter::successors(Some(node.statement()), |it| it.parent().filter(|it| it.is(Kind::With)));
+    outwards.last().unwrap_or(node)
+}
+
+/// Whether this use calls a model whose result then has no history that leads back to it.
+fn is_only_run(read: Node<'_>) -> bool {
+    read.role() == Role::Callee && read.gradients_are_off()
 }
 
 /// Whether the weights that the run found were allocated for this variable or attribute. Otherwise it may only name a part of
@@ -145,7 +160,6 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
     let block: Vec<_> = statement.rest_of_block().collect();
     let is_list_of_models = holder.objects[at].type_name == "list" && holder.is_weights;
     let is_used_up = |read: &Node<'a>| {
-        let is_called = read.role() == Role::Callee && read.gradients_are_off();
         // A generator looks its variables up only when it runs.
         let is_lazy = |node: Node| node.is(Kind::Generator) && !node.passed_to().is_some_and(is_new);
         let is_other_name =
@@ -159,7 +173,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
             && read.precedes(steps)
             && block.iter().any(|later| later.contains(*read))
             && !read.ancestors().any(is_lazy)
-            && (is_called
+            && (is_only_run(*read)
                 || is_sole
                 || fills(*read)
                 || is_list_of_models && only_runs_each(*read)
@@ -190,8 +204,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
 fn only_runs_each(models: Node<'_>) -> bool {
     let runs_each = |list: &Node| {
         let model = uses::loop_target(*list).filter(|it| it.is(Kind::Name));
-        model
-            .is_some_and(|it| it.reads().iter().all(|it| it.role() == Role::Callee && it.gradients_are_off()))
+        model.is_some_and(|it| it.reads().into_iter().all(is_only_run))
     };
     let is_lazy =
         |read: &Node| read.ancestors().any(|it| matches!(it.kind(), Kind::Generator | Kind::Lambda));

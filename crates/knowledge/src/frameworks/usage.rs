@@ -103,3 +103,17 @@ pub fn is_source_cache(holding: &Holding) -> bool {
 pub fn feeds_queue(frame: &Frame) -> bool {
     frame.function == "_feed" && frame.file.ends_with("multiprocessing/queues.py")
 }
+
+/// Whether this is the dotted name of Lightning's class for data. It reads few attributes, and saves none.
+pub fn is_data_module(base: &str) -> bool {
+    base.ends_with(".LightningDataModule")
+}
+
+pub const DATA_MODULE_FIELDS: &[&str] = &["name", "trainer", "hparams"];
+
+/// Whether Lightning calls a data module's method of this name by itself.
+pub fn is_data_hook(name: &str) -> bool {
+    name.starts_with("on_")
+        || ["_dataloader", "state_dict"].iter().any(|end| name.ends_with(end))
+        || ["setup", "prepare_data", "teardown", "transfer_batch_to_device"].contains(&name)
+}
