@@ -382,3 +382,23 @@ def test_what_set_up_made_is_named_if_it_is_most_of_the_peak_and_may_be_in_use(s
     (note,) = done.report["notes"]
     assert done.report["verdict"] == "healthy"
     assert note["message"].startswith("`stages[*]` keeps 78.1 MiB from before the steps"), done.stderr
+
+
+@pytest.mark.parametrize("keeping, found", [("pass", []), ("kept.append(model)", ["retained"])])
+def test_a_sweep_over_ever_wider_models_leaks_only_if_it_keeps_them(shop, keeping, found):
+    program = f"""
+        import torch
+
+        def fit(width):
+            model = torch.nn.Sequential(*[torch.nn.Linear(width, width) for _ in range(3)])
+            for _ in range(12):
+                model(torch.ones(1, width)).sum().backward()
+                model.zero_grad()
+            {keeping}
+
+        kept = []
+        for width in range(256, 2304, 256):
+            fit(width)
+    """
+    done = shop.diagnose(program)
+    assert [finding["cause"] for finding in done.report["findings"]] == found, done.stderr

@@ -411,3 +411,24 @@ def test_stores_through_a_cache_a_future_and_a_cycle_are_observed(shop):
     lines = enumerate((shop.folder / "train.py").read_text().splitlines(), 1)
     expected = {number: "observed" for number, line in lines if line.endswith("# blamed")}
     assert {it["blame"]["line"]: it["blame_basis"] for it in findings} == expected
+
+
+def test_entries_that_pile_up_are_blamed_and_not_the_line_that_enlarges_one(shop):
+    program = """
+        import torch
+
+        class Cache:
+            def __init__(self):
+                self.keys = torch.ones(1 << 18)
+
+            def extend(self):
+                self.keys = torch.cat([self.keys, torch.ones(64)])
+
+        sessions = {}
+        for user in range(150):
+            sessions[user] = Cache()
+            for _ in range(3):
+                sessions[user].extend()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert (shop.line(finding["blame"]), finding["blame_basis"]) == ("sessions[user] = Cache()", "observed")

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use whyoom_blame::{Fault, Question, Spot};
-use whyoom_evidence::{Bytes, Census, Frame, HolderPath, Holding, Link, Observation, Root};
+use whyoom_evidence::{Bytes, Census, Change, Frame, HolderPath, Holding, Link, Observation, Root};
 use whyoom_knowledge::frameworks::usage::{decodes_image, is_array, is_autograd_node, is_table, is_tensor};
 
 use crate::context::Context;
@@ -13,6 +13,8 @@ use crate::{Contents, Holder, Items};
 
 /// A link that multiplies the objects by this much is the container that collects them.
 const FAN_OUT: f64 = 2.5;
+/// Entries that are at most this many times as large as they were do not account for their holder's growth.
+const SAME_SIZE: f64 = 1.5;
 /// History, or storage out of sight, is the cause when it is this part of what is held.
 const GRAPH_SHARE: f64 = 1.0 / 3.0;
 const VIEW_SHARE: f64 = 2.0 / 3.0;
@@ -44,6 +46,11 @@ pub fn key(holding: &Holding) -> Option<String> {
 
 pub fn is_history(holding: &Holding) -> bool {
     holding.path.links.contains(&Link::Graph)
+}
+
+pub fn is_weights(holding: &Holding) -> bool {
+    !is_history(holding)
+        && total(holding.blocks.iter().map(|block| block.parameters)) > block_bytes(holding) / 2
 }
 
 pub fn block_bytes(holding: &Holding) -> Bytes {
@@ -129,7 +136,14 @@ pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let is_cause = |stack: &Vec<Frame>| {
         holdings.fault() != Fault::Graph || !stack.first().is_some_and(|it| cx.program.stores_a_number(it))
     };
-    let stack = watched.find_map(|seen| seen.growth().map(|store| cx.frames(store.stack)).find(is_cause));
+    // An entry may also grow for a while, as a conversation's cache does, where the leak is that none is dropped.
+    let by_number =
+        holdings.fault() == Fault::Retained && holdings.main().is_some_and(|it| gains_only_entries(cx, it));
+    let stack = watched.find_map(|seen| {
+        let mut stores: Vec<_> = seen.growth().collect();
+        stores.sort_by_key(|store| by_number && store.change != Change::Added);
+        stores.into_iter().map(|store| cx.frames(store.stack)).find(is_cause)
+    });
     // An image gets its pixels at its first use, which is not where it was stored.
     let stack = stack.filter(|stack| !stack.iter().any(decodes_image));
     // A loop's variable only names one thing after another, each of which may be larger than the last.
@@ -137,6 +151,16 @@ pub fn observed_store(cx: &Context, holdings: &Holdings) -> Vec<Frame> {
     let only_names =
         |stack: &Vec<Frame>| is_variable && stack.first().is_some_and(|it| cx.program.is_loop_header(it));
     stack.filter(|stack| !only_names(stack)).unwrap_or_default()
+}
+
+/// Whether it has many more blocks than an earlier census found there, and they are little larger.
+fn gains_only_entries(cx: &Context, holding: &Holding) -> bool {
+    let count = |it: &Holding| total(it.blocks.iter().map(|block| block.count));
+    let size = |it: &Holding| share(block_bytes(it), count(it));
+    let mut alike =
+        cx.censuses.iter().flat_map(|census| &census.holdings).filter(|it| it.path.is_same(&holding.path));
+    let earlier = alike.rfind(|it| count(it) > 0 && share(count(holding), count(it)) >= FAN_OUT);
+    earlier.is_some_and(|earlier| size(holding) <= SAME_SIZE * size(earlier))
 }
 
 /// What was seen of the way to this holding. That of a cycle has every line that made any of its references, and so
@@ -165,8 +189,7 @@ pub fn question<'a>(
         counts: &holding.counts,
         sizes: holding.example.as_ref().map_or(&[], |shape| &shape.sizes),
         dtype: holding.example.as_ref().map_or("", |shape| &shape.dtype),
-        is_weights: !is_history(holding)
-            && total(holding.blocks.iter().map(|block| block.parameters)) > block_bytes(holding) / 2,
+        is_weights: is_weights(holding),
         is_sole: holding.sole_bytes >= block_bytes(holding).saturating_add(holding.array_bytes),
         rivals: &holding.rivals,
         siblings: &[],

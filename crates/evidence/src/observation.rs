@@ -77,6 +77,11 @@ impl HolderPath {
         };
         same_root && self.links.starts_with(&start.links)
     }
+
+    /// Whether this is `other`, as another census would write it.
+    pub fn is_same(&self, other: &HolderPath) -> bool {
+        self.links.len() == other.links.len() && self.starts_with(other)
+    }
 }
 
 impl Process {

@@ -18,7 +18,7 @@ const MINOR_HOLDER: Bytes = 4;
 /// Beside a holder of this many blocks, a variable with one has merely the newest.
 const MANY_BLOCKS: u64 = 2;
 /// A census was early if it saw less than this part of what a stack went on to keep.
-const SEEN_SHARE: f64 = 0.5;
+pub const SEEN_SHARE: f64 = 0.5;
 /// A holder was still gaining if it had gained this part of what the fastest had.
 const GAINING_SHARE: f64 = 0.5;
 /// Memory has come back if less than this part of it is left.

@@ -5,7 +5,7 @@ use whyoom_blame::Fault;
 use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Step};
 
 use super::Limit;
-use super::candidates::{Candidate, SiteGrowth};
+use super::candidates::{Candidate, SEEN_SHARE, SiteGrowth};
 use super::site_trends::sum_of;
 use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, scale, share, total};
@@ -34,6 +34,8 @@ const LATER_SHARE: f64 = 0.25;
 const SCRATCH_TENSORS: u64 = 2;
 /// AMSGrad keeps three moments beside each gradient.
 const STATE_PER_PARAMETER: u64 = 4;
+/// Models that double in width each time leave a quarter of all their bytes behind.
+const REPLACED_SHARE: f64 = 0.15;
 /// A stack with less than this part of the largest's growth does not say when the holder was filled.
 const MINOR_SHARE: f64 = 0.1;
 
@@ -55,6 +57,8 @@ pub enum Harmless {
     Regrown,
     /// It is the gradients or optimizer state of parameters that were there from the start, as they are unfrozen.
     FollowsParameters,
+    /// It is one model, or its training state, that has taken the place of smaller ones, as in a sweep.
+    LargerModel,
     /// The same line has filled and released such a collection before, as validations before a test.
     ReleasedBefore,
     FilledBeforeMainLoop,
@@ -69,7 +73,11 @@ impl Harmless {
     pub(super) fn is_worth_telling(self) -> bool {
         !matches!(
             self,
-            Harmless::Replaces | Harmless::ShortLived | Harmless::LatestResult | Harmless::ReleasedBefore
+            Harmless::Replaces
+                | Harmless::ShortLived
+                | Harmless::LatestResult
+                | Harmless::LargerModel
+                | Harmless::ReleasedBefore
         )
     }
 }
@@ -100,6 +108,7 @@ impl Growth<'_> {
             Shape::Growing if self.is_latest_result() => Some(Harmless::LatestResult),
             Shape::Growing if self.is_regrown() => Some(Harmless::Regrown),
             Shape::Growing if self.follows_parameters() => Some(Harmless::FollowsParameters),
+            Shape::Growing if self.is_larger_model() => Some(Harmless::LargerModel),
             Shape::Growing if self.was_released_before() => Some(Harmless::ReleasedBefore),
             Shape::Growing if self.was_filled_before_main_loop() => Some(Harmless::FilledBeforeMainLoop),
             Shape::Growing if self.was_used_once() => Some(Harmless::UsedOnce),
@@ -218,16 +227,6 @@ impl Growth<'_> {
     }
 
     fn follows_parameters(&self) -> bool {
-        let is_for_a_parameter = |holding: &Holding| {
-            let type_at = |back: usize| holding.types.iter().rev().nth(back).map_or("", String::as_str);
-            match &holding.path.links[..] {
-                [.., Link::Attribute(name)] => name == "grad" && type_at(1).ends_with("Parameter"),
-                [.., Link::Attribute(name), Link::Item, Link::Key(_)] => {
-                    name == "state" && holding.counts.iter().rev().nth(3) == Some(&1)
-                }
-                _ => false,
-            }
-        };
         let parameters = |census: &&Census| {
             total(census.holdings.iter().flat_map(|it| &it.blocks).map(|block| block.parameters))
         };
@@ -236,6 +235,29 @@ impl Growth<'_> {
             && self.candidate.holder.main().is_some_and(is_for_a_parameter)
             && parameters(last) <= parameters(first)
             && self.trend.bytes <= parameters(last).saturating_mul(STATE_PER_PARAMETER)
+    }
+
+    /// A census that saw most of what each stack ever had found only what one step makes.
+    fn is_larger_model(&self) -> bool {
+        let has_only_latest = |site: &Site| {
+            let highest = site.live.points.iter().map(|point| point.value).max().unwrap_or(0);
+            let seen = self.cx.censuses.iter().map(|census| {
+                let blocks = census.holdings.iter().flat_map(|it| &it.blocks);
+                let blocks = blocks.filter(|it| (it.device, it.stack) == (self.memory.device, site.stack));
+                (total(blocks.clone().map(|it| it.bytes)), total(blocks.map(|it| it.count)))
+            });
+            seen.max().is_some_and(|(bytes, count)| {
+                share(bytes, highest) >= SEEN_SHARE
+                    && (count as f64) < MORE_THAN_LATEST * share(site.allocations, site.active_steps)
+            })
+        };
+        self.finding.cause() == Cause::Retained
+            && self
+                .candidate
+                .holder
+                .main()
+                .is_some_and(|it| holders::is_weights(it) || is_for_a_parameter(it))
+            && self.major_sites().all(|part| has_only_latest(part.site) && has_freed_some(part.site))
     }
 
     fn was_released_before(&self) -> bool {
@@ -272,5 +294,21 @@ impl Growth<'_> {
     fn was_used_once(&self) -> bool {
         let went_on = |own: &Phase| self.cx.process.steps > own.last_step;
         self.one_pass().is_some_and(went_on) && self.candidate.was_released()
+    }
+}
+
+/// Whether a good part of what it ever made was gone by the time that it had most.
+fn has_freed_some(site: &Site) -> bool {
+    site.live.points.iter().all(|point| share(point.value, site.total) <= 1.0 - REPLACED_SHARE)
+}
+
+fn is_for_a_parameter(holding: &Holding) -> bool {
+    let type_at = |back: usize| holding.types.iter().rev().nth(back).map_or("", String::as_str);
+    match &holding.path.links[..] {
+        [.., Link::Attribute(name)] => name == "grad" && type_at(1).ends_with("Parameter"),
+        [.., Link::Attribute(name), Link::Item, Link::Key(_)] => {
+            name == "state" && holding.counts.iter().rev().nth(3) == Some(&1)
+        }
+        _ => false,
     }
 }

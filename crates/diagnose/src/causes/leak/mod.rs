@@ -187,6 +187,7 @@ fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, 
     let is_same = |other: &Finding| {
         cx.is_snapshot()
             || (other.blame.is_some() && other.blamed_at() == finding.blamed_at())
+            || is_same_path(other, &finding)
             || is_alias(other, &finding)
             || is_alias(&finding, other)
     };
@@ -194,7 +195,9 @@ fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, 
         return leaks.push((finding, trend));
     };
     (sum.bytes, sum.per_step) = (sum.bytes.saturating_add(trend.bytes), sum.per_step + trend.per_step);
-    if first.holder.is_none() && finding.holder.is_some() || is_alias(first, &finding) {
+    let seen_at = |it: &Finding| it.contents.as_ref().and_then(|contents| contents.step);
+    let is_seen_later = is_same_path(first, &finding) && seen_at(&finding) > seen_at(first);
+    if first.holder.is_none() && finding.holder.is_some() || is_alias(first, &finding) || is_seen_later {
         std::mem::swap(first, &mut finding);
     }
     if is_alias(&finding, first) {
@@ -214,6 +217,12 @@ fn merge(cx: &Context, leaks: &mut Vec<(Finding, Trend)>, mut finding: Finding, 
             leak.merged.push(merged);
         }
     });
+}
+
+/// An early census may take another link of a path for the container that collects.
+fn is_same_path(one: &Finding, other: &Finding) -> bool {
+    one.cause() == other.cause()
+        && matches!((&one.holder, &other.holder), (Some(Holder::Path(one)), Some(Holder::Path(other))) if one.is_same(other))
 }
 
 /// Whether a variable that no line chains history onto, such as a loop's, has some of what a container was seen to gain.

@@ -449,3 +449,16 @@ fn a_history_that_a_census_saw_early_in_a_short_loop_is_a_leak_if_it_was_seen_to
     };
     assert_eq!([true, false].map(short_loop), [None, Some(Harmless::ShortLived)]);
 }
+
+#[test]
+fn a_path_is_one_finding_whichever_of_its_containers_seemed_to_collect() {
+    let mut recording = Recording::training(100);
+    for (line, counts) in [(2, vec![1, 1, 40]), (3, vec![1, 10, 40])] {
+        recording.site(line, |step| step);
+        let holding = recording.held_in("probes", 40);
+        holding.path.links.push(Link::Item);
+        (holding.counts, holding.types) = (counts, ["list", "dict", "Tensor"].map(String::from).into());
+    }
+    let findings = recording.diagnosis().findings;
+    assert_eq!(Vec::from_iter(findings.iter().map(Finding::bytes_per_step)), [Some(2 * MIB)]);
+}
