@@ -3,6 +3,7 @@
 use whyoom_evidence::{HolderPath, Root};
 use whyoom_knowledge::api;
 use whyoom_knowledge::frameworks::usage::is_tensor;
+use whyoom_rules::Rule;
 use whyoom_rules::rules::graph_kept::{self, detached};
 use whyoom_rules::rules::state_not_detached;
 use whyoom_source::{Edit, How, Kind, Node, Role, Store};
@@ -53,6 +54,7 @@ pub(crate) fn culprit<'a>(
     match carrier {
         Some(found) => {
             let culprit = in_inference(seen, found)
+                .or_else(|| in_sampling(seen, found))
                 .or_else(|| at_caller(seen, found))
                 .unwrap_or_else(|| with_neighbours(seen, found, &carriers));
             Some((culprit, Some(found.holder.path).filter(|path| *path != holder.path)))
@@ -254,6 +256,16 @@ fn in_inference<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a
         seen.call_of_model(seen.allocating.first()?).filter(|_| is_written_into && !takes_gradients)?;
     let statement = Some(pass.statement()).filter(|it| it.child(Role::Body).is_none())?;
     Some(Culprit::new(pass, Advice::ComputeWithoutGradients, symptoms::without_gradients(statement)))
+}
+
+/// A function's loop that feeds an evaluated model its own result, as in denoising. Detaching would still leave one turn's
+/// history, which nothing needs either.
+fn in_sampling<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a>> {
+    let store = Some(&found.store).filter(|it| is_state(it) && it.site.function().is_some())?;
+    let (turns, pass) = (store.site.loops().next()?, Rule::EvalWithGrad.find(seen.project));
+    let pass = pass.into_iter().find(|it| turns.contains(it.at) && seen.allocates_in(it.at))?;
+    let edits = Culprit::of_rule(pass, Advice::EvaluateWithoutGradients).edits?;
+    Some(Culprit::new(store.site, Advice::EvaluateWithoutGradients, Some(edits)))
 }
 
 /// The call that hands a graph to a meter which others use too, perhaps for plain numbers.
