@@ -172,7 +172,7 @@ def test_a_guarded_rerun_starts_nccl_on_loopback(shop):
 
 
 def test_a_library_that_takes_the_card_is_named_with_its_setting(shop):
-    """A stand-in for JAX's plug-in. The real one is among the recordings from a card."""
+    """A stand-in for JAX's plug-in, with its file's name and its setting."""
     source = """
         #include <stdlib.h>
         int cudaMalloc(void **, size_t);

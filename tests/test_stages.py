@@ -77,6 +77,15 @@ def test_a_model_that_is_still_run_gets_only_a_note_on_its_training_state(shop):
     assert any("48 MiB of gradients and optimizer state" in note["message"] for note in report["notes"])
 
 
+def test_an_idle_optimizer_gets_that_note_though_its_gradients_are_gone(shop):
+    used = "with torch.no_grad():\n            x = method.pretrainer.judge(x)\n        head(x)"
+    program = PROGRAM.replace("head(x)", used).replace(
+        "head = ", "method.pretrainer.judge.zero_grad()\n    head = "
+    )
+    report = shop.diagnose(program).report
+    assert any("32 MiB of gradients and optimizer state" in note["message"] for note in report["notes"])
+
+
 def test_gradients_that_are_zeroed_in_place_are_not_left_behind(shop):
     program = PROGRAM.replace("zero_grad()", "zero_grad(set_to_none=False)")
     report = shop.diagnose(program.replace("head(x).sum().backward()", "method.pretrainer.learn(x)")).report
@@ -402,3 +411,71 @@ def test_a_sweep_over_ever_wider_models_leaks_only_if_it_keeps_them(shop, keepin
     """
     done = shop.diagnose(program)
     assert [finding["cause"] for finding in done.report["findings"]] == found, done.stderr
+
+
+@pytest.mark.parametrize(
+    "resizing, found",
+    [
+        ("torch.ones(32, side, 256)", []),
+        ("torch.cat([self.images, torch.ones(32, 512, 256)], 1)", ["retained"]),
+    ],
+)
+def test_data_that_is_made_anew_at_a_larger_size_is_no_leak(shop, resizing, found):
+    program = f"""
+        import torch
+
+        class Data:
+            def __init__(self):
+                self.images = torch.ones(32, 1, 256)
+
+            def resize(self, side):
+                self.images = {resizing}
+
+            def batches(self):
+                for _ in range(10):
+                    yield self.images[:24] + 1
+
+        data, model = Data(), torch.nn.Linear(256, 1)
+        for side in range(512, 4096, 512):
+            data.resize(side)
+            for images in data.batches():
+                model(images[:, 0]).sum().backward()
+    """
+    done = shop.diagnose(program)
+    assert [finding["cause"] for finding in done.report["findings"]] == found, done.stderr
+
+
+@pytest.mark.parametrize("indent, found", [("", []), ("    ", ["retained"])])
+def test_models_that_all_vote_at_the_end_are_an_ensemble(shop, indent, found):
+    """Those that vote after every cycle would go on piling up."""
+    program = f"""
+        import copy, torch
+
+        model, members, x = torch.nn.Linear(2048, 2048), [], torch.ones(2, 2048)
+        for cycle in range(6):
+            for _ in range(10):
+                model(x).sum().backward()
+                model.zero_grad()
+            members.append(copy.deepcopy(model).requires_grad_(False))
+        {indent}print(torch.stack([member(x) for member in members]).mean())
+    """
+    done = shop.diagnose(program)
+    assert [finding["cause"] for finding in done.report["findings"]] == found, done.stderr
+    assert ("as an ensemble" in str(done.report["notes"])) == (not found)
+
+
+def test_an_array_that_a_constructor_used_up_is_weighed_against_the_programs_data(shop):
+    program = """
+        import numpy as np, torch
+
+        class Series:
+            def __init__(self):
+                self.windows = np.ones((9000, 1024))
+                self.swing = float(self.windows.mean(axis=0).max())
+
+        series, model = Series(), torch.nn.Linear(8, 8)
+        for _ in range(12):
+            model(torch.ones(4, 8) * series.swing).sum().backward()
+    """
+    (finding,) = shop.diagnose(program).report["findings"]
+    assert (finding["cause"], finding["holder"]) == ("stale", "series.windows")

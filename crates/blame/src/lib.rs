@@ -19,6 +19,7 @@ mod fields;
 mod graph;
 mod holder;
 mod idle_model;
+mod intended;
 mod joined;
 mod lengths;
 mod library;

@@ -11,7 +11,7 @@ use crate::advice::Culprit;
 use crate::holder::{Holder, Reference, plain};
 use crate::seen::Seen;
 use crate::{Answer, Attempt, AttemptKind, Basis, Fault, HiddenHolder, Question, Spot, Symptom};
-use crate::{cycle, graph, lone, retained, set_up, shared_table, spoken, stale, symptoms};
+use crate::{cycle, graph, intended, lone, retained, set_up, shared_table, spoken, stale, symptoms};
 
 /// The code that a run shows to have run.
 #[derive(Default)]
@@ -269,6 +269,26 @@ impl Program {
             };
             line.value().is_some_and(|it| it.is_call(api::ALLOCATORS)) && !later.any(may_copy)
         })
+    }
+
+    /// Whether what this stack made for the holder owes nothing to what the holder had before.
+    pub fn is_made_afresh(&self, holder: &HolderPath, stack: &[Frame]) -> bool {
+        let lines = stack.iter().filter_map(|frame| self.project().statement_at(&frame.file, frame.line));
+        intended::is_made_afresh(&Holder::new(self.project(), holder, &[], &[]), &Vec::from_iter(lines))
+    }
+
+    /// Says of a stack whether it is in a loop that runs each of the holder's models in turn.
+    pub fn ensemble_loops(&self, holder: &HolderPath) -> impl Fn(&[Frame]) -> bool + use<> {
+        let project = self.project();
+        let lines = |it: Node| (Spot::of(it).file, it.line()..=it.last_line());
+        let loops = Vec::from_iter(
+            intended::ensemble_loops(&Holder::new(project, holder, &[], &[])).into_iter().map(lines),
+        );
+        move |stack| {
+            stack.iter().any(|frame| {
+                loops.iter().any(|(file, lines)| *file == frame.file && lines.contains(&frame.line))
+            })
+        }
     }
 
     /// Whether the program may zero its gradients in place, so that old ones are still in use.

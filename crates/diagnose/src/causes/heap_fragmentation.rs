@@ -5,7 +5,9 @@ use whyoom_evidence::units::{GIB, MIB};
 use whyoom_evidence::{Bytes, Device, Site, Step};
 use whyoom_knowledge::frameworks::settings::FIXED_MMAP_THRESHOLD;
 
+use super::leak::keeps_only_latest;
 use crate::context::Context;
+use crate::thresholds::total;
 use crate::trend::{self, Shape, Trend};
 use crate::{Finding, Line, MemoryId};
 
@@ -16,6 +18,8 @@ const SETTLING_STEPS: Bytes = 3;
 /// much is sure to be more.
 const SETTLED_AFTER: Step = 32;
 const UNSETTLED: Bytes = GIB;
+/// glibc maps a larger block by itself.
+const LARGEST_IN_HEAP: Bytes = 32 * MIB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct HeapFragmentation {
@@ -30,12 +34,15 @@ pub struct HeapFragmentation {
 /// `None` is a heap that is only settling.
 pub(super) fn explain(cx: &Context, trend: &Trend, free: Bytes) -> Option<Finding> {
     let on_host = || cx.process.memories.iter().filter(|memory| memory.device == Device::Cpu);
-    let working_set = on_host().flat_map(|memory| &memory.tall_steps).map(|step| step.rise()).max();
+    let sites = || on_host().flat_map(|memory| &memory.sites);
+    let rise = on_host().flat_map(|memory| &memory.tall_steps).map(|step| step.rise()).max();
+    // A block that a larger one replaces leaves a hole too, which none of its successors fits.
+    let regrown = sites().filter(|site| grows(cx, site) && is_one_block(site));
+    let working_set = total(regrown.map(|site| site.largest.min(LARGEST_IN_HEAP)).chain(rise));
     let settling = if cx.process.steps < SETTLED_AFTER { UNSETTLED } else { SETTLING };
-    if trend.bytes < settling.max(working_set.unwrap_or(0).saturating_mul(SETTLING_STEPS)) {
+    if trend.bytes < settling.max(working_set.saturating_mul(SETTLING_STEPS)) {
         return None;
     }
-    let sites = || on_host().flat_map(|memory| &memory.sites);
     let is_kept = |site: &&Site| is_kept(cx, site);
     let large = sites().filter(|site| !is_kept(site) && site.active_steps > 1).max_by_key(|site| site.total);
     // The first small block after the temporary is the one that lands in its hole.
@@ -56,6 +63,15 @@ pub(super) fn explain(cx: &Context, trend: &Trend, free: Bytes) -> Option<Findin
 }
 
 fn is_kept(cx: &Context, site: &Site) -> bool {
+    grows(cx, site) && !is_one_block(site)
+}
+
+/// Whether it keeps its large result, and not small ones beside a large temporary.
+fn is_one_block(site: &Site) -> bool {
+    keeps_only_latest(site) && site.live.points.iter().any(|point| point.value >= site.largest)
+}
+
+fn grows(cx: &Context, site: &Site) -> bool {
     trend::of_track(&site.live, cx.process.steps).is_some_and(|trend| trend.shape == Shape::Growing)
 }
 

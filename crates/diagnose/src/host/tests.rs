@@ -29,6 +29,15 @@ fn holes_are_no_fragmentation_in_the_first_steps_unless_they_are_vast() {
 }
 
 #[test]
+fn a_tensor_that_is_made_ever_larger_counts_as_what_a_step_uses() {
+    let mut recording = heap(90, 1, 0);
+    assert_eq!(causes(recording.clone()), [Cause::Fragmentation]);
+    recording.memory().device = Device::Cpu;
+    recording.site(2, |step| step / 3).largest = 30 << 20;
+    assert_eq!(causes(recording), []);
+}
+
+#[test]
 fn new_kernels_are_blamed_only_if_mallocs_blocks_grow_too() {
     let with_kernels = |used| {
         let mut recording = heap(30, 8, used);

@@ -198,6 +198,7 @@ pub fn harmless(reason: Harmless) -> String {
         Harmless::Regrown => "it is one tensor, which is replaced only when a larger one is needed".into(),
         Harmless::FollowsParameters => "it will stop once all of the model's parameters are trained".into(),
         Harmless::LargerModel => "each model is larger than the last, which was freed".into(),
+        Harmless::Ensemble => "its models were all run in the end, as an ensemble".into(),
         Harmless::ReleasedBefore => "the same line's collection was released before".into(),
         Harmless::FilledBeforeMainLoop => "it was filled once, before the main loop".into(),
         Harmless::UsedOnce => "it was made once, and released when it had been used".into(),

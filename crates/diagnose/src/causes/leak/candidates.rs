@@ -17,6 +17,7 @@ use crate::trend::{Shape, Trend};
 const MINOR_HOLDER: Bytes = 4;
 /// Beside a holder of this many blocks, a variable with one has merely the newest.
 const MANY_BLOCKS: u64 = 2;
+const LATEST_BLOCKS: u64 = 2;
 /// A census was early if it saw less than this part of what a stack went on to keep.
 pub const SEEN_SHARE: f64 = 0.5;
 /// A holder was still gaining if it had gained this part of what the fastest had.
@@ -106,8 +107,9 @@ impl<'a> Candidate<'a> {
             [Shape::Levelled, Shape::Sawtooth, Shape::Growing].into_iter().max_by_key(|&shape| size(shape));
         let shape = prevailing.filter(|_| size(Shape::Growing) < GROWTH).unwrap_or(Shape::Growing);
         let until = of_shape(shape).map(|trend| trend.until).max().unwrap_or(0);
-        // The collector frees young garbage often and old garbage seldom, so no one tooth shows all of it.
-        let is_garbage = shape == Shape::Sawtooth && self.holder.fault() == Fault::Cycle;
+        // The collector frees young garbage often and old garbage seldom, so neither one tooth nor the level
+        // beneath them shows all of it.
+        let is_garbage = shape != Shape::Levelled && self.holder.fault() == Fault::Cycle;
         Trend {
             shape,
             bytes: size(shape).max(if is_garbage { self.most_at_once() } else { 0 }),
@@ -145,6 +147,16 @@ fn is_being_copied(sighting: &Sighting) -> bool {
     roots.any(|root| matches!(root, Root::Local { function, .. } if function == api::DEEP_COPY))
 }
 
+/// Whether the census came within an operation, whose result and temporaries nothing has been given yet.
+fn is_being_made(sighting: &Sighting, site: Option<&Site>) -> bool {
+    sighting.iter().any(|(holding, _)| holding.is_none()) && site.is_some_and(keeps_only_latest)
+}
+
+/// Whether no more than a call or two's results stay between steps. One line may make a few of them.
+pub fn keeps_only_latest(site: &Site) -> bool {
+    site.live.points.iter().all(|point| point.value <= site.largest.saturating_mul(LATEST_BLOCKS))
+}
+
 /// For each stack: what the census that saw most of its blocks found, and the one that saw most before it.
 fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sighting<'a>; 2]> {
     let mut seen: HashMap<StackId, [Sighting; 2]> = HashMap::new();
@@ -161,7 +173,9 @@ fn sightings<'a>(cx: &Context<'a>, memory: &Memory) -> HashMap<StackId, [Sightin
         for (stack, sighting) in here {
             let [best, before] = seen.entry(stack).or_default();
             let is_better = bytes_of(&sighting) >= bytes_of(best) && !has_lost_its_name(&sighting, best);
-            if best.is_empty() || !is_being_copied(&sighting) && (is_better || is_being_copied(best)) {
+            let is_passing =
+                |it: &Sighting| is_being_copied(it) || is_being_made(it, cx.site(memory.device, stack));
+            if best.is_empty() || !is_passing(&sighting) && (is_better || is_passing(best)) {
                 *before = std::mem::replace(best, sighting);
             }
         }

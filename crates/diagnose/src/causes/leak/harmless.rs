@@ -1,11 +1,11 @@
 //! The rules by which growth is not a leak. The first that applies decides.
 
-use whyoom_blame::Advice;
-use whyoom_blame::Fault;
-use whyoom_evidence::{Census, Holding, Link, Memory, Phase, PhaseKind, Site, Step};
+use whyoom_blame::{Advice, Fault};
+use whyoom_evidence::{Census, Ending, Holding, Link, Memory, Phase, PhaseKind, Site, Step};
+use whyoom_knowledge::Activity;
 
 use super::Limit;
-use super::candidates::{Candidate, SEEN_SHARE, SiteGrowth};
+use super::candidates::{Candidate, SEEN_SHARE, SiteGrowth, keeps_only_latest};
 use super::site_trends::sum_of;
 use crate::context::Context;
 use crate::thresholds::{FEWEST_STEPS, RARE_EVERY, scale, share, total};
@@ -30,8 +30,6 @@ const USED_SHARE_IF_RELEASED: f64 = 1.0 / 6.0;
 const ALIKE_SHARE: f64 = 0.25;
 /// A loop came before the main work if the steps after it are at least this part of its own.
 const LATER_SHARE: f64 = 0.25;
-/// One line may make a few of them, and is then no collection.
-const SCRATCH_TENSORS: u64 = 2;
 /// AMSGrad keeps three moments beside each gradient.
 const STATE_PER_PARAMETER: u64 = 4;
 /// Models that double in width each time leave a quarter of all their bytes behind.
@@ -64,6 +62,8 @@ pub enum Harmless {
     FilledBeforeMainLoop,
     /// It was made in one pass and then dropped, and the program went on.
     UsedOnce,
+    /// It is models that were all run once the last had been made, and the program ended well.
+    Ensemble,
     /// Its container has a limit, at which it will fit.
     WillStop(Limit),
 }
@@ -112,6 +112,7 @@ impl Growth<'_> {
             Shape::Growing if self.was_released_before() => Some(Harmless::ReleasedBefore),
             Shape::Growing if self.was_filled_before_main_loop() => Some(Harmless::FilledBeforeMainLoop),
             Shape::Growing if self.was_used_once() => Some(Harmless::UsedOnce),
+            Shape::Growing if self.is_ensemble() => Some(Harmless::Ensemble),
             Shape::Growing => self.limit.filter(|limit| limit.fits).map(Harmless::WillStop),
         }
     }
@@ -209,17 +210,22 @@ impl Growth<'_> {
                     .culprit(&holders::question(main, Fault::Stale, &allocations, &step_loop))
                     .is_some()
         };
-        self.steps_held() < MORE_THAN_LATEST && self.candidate.holder.main().is_some_and(is_rebound)
+        // An attribute that grows in every step mirrors something else that does.
+        let is_afresh = |main: &Holding| {
+            self.finding.cause() == Cause::Retained
+                && main.counts.iter().all(|&count| count == 1)
+                && (main.path.links.is_empty() || site.active_steps <= cx.process.steps / RARE_EVERY)
+                && keeps_only_latest(site)
+                && cx.program.is_made_afresh(&main.path, &cx.frames(site.stack))
+        };
+        self.steps_held() < MORE_THAN_LATEST
+            && self.candidate.holder.main().is_some_and(|main| is_rebound(main) || is_afresh(main))
     }
 
     fn is_regrown(&self) -> bool {
         let is_scratch = |site: &Site| {
             site.active_steps <= self.cx.process.steps / RARE_EVERY
-                && site
-                    .live
-                    .points
-                    .iter()
-                    .all(|point| point.value <= site.largest.saturating_mul(SCRATCH_TENSORS))
+                && keeps_only_latest(site)
                 && self.cx.frame_of(site.stack).is_some_and(|frame| self.cx.program.starts_blank(frame))
         };
         self.finding.cause() == Cause::Retained
@@ -289,6 +295,21 @@ impl Growth<'_> {
                 && process.steps.saturating_sub(own.last_step)
                     >= scale(own.steps, LATER_SHARE).max(FEWEST_STEPS)
         })
+    }
+
+    fn is_ensemble(&self) -> bool {
+        let (cx, filled) = (self.cx, self.candidate.largest().site.last_step);
+        let is_run = |main: &Holding| {
+            let is_in_loop = cx.program.ensemble_loops(&main.path);
+            let sites = cx.process.memories.iter().flat_map(|memory| &memory.sites);
+            let passes = sites
+                .filter(|it| cx.is_doing(it.stack, Activity::Forward) && is_in_loop(&cx.frames(it.stack)));
+            passes.map(|site| site.first_step).min().is_some_and(|first| first >= filled)
+        };
+        self.finding.cause() == Cause::Retained
+            && cx.run.job.ending == Some(Ending::Exit(0))
+            && !self.finding.has_fix()
+            && self.candidate.holder.main().is_some_and(is_run)
     }
 
     fn was_used_once(&self) -> bool {

@@ -10,6 +10,7 @@ mod site_trends;
 #[cfg(test)]
 mod tests;
 
+pub(super) use candidates::keeps_only_latest;
 pub use harmless::Harmless;
 pub(crate) use holder::{holds_figures, of_objects};
 pub use limit::Limit;

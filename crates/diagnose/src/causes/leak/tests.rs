@@ -462,3 +462,13 @@ fn a_path_is_one_finding_whichever_of_its_containers_seemed_to_collect() {
     let findings = recording.diagnosis().findings;
     assert_eq!(Vec::from_iter(findings.iter().map(Finding::bytes_per_step)), [Some(2 * MIB)]);
 }
+
+#[test]
+fn garbage_counts_with_its_teeth_where_the_level_beneath_them_grows() {
+    let in_cycle = |holding: &mut Holding| {
+        holding.path.root = Root::Cycle { name: "Record".into(), around: Vec::new(), defined_at: None };
+    };
+    let recording = list(Recording::training(60), 30, |step| step % 10 * 3 + step / 10 * 5);
+    let findings = changed(recording, in_cycle).diagnosis().findings;
+    assert_eq!(Vec::from_iter(findings.iter().map(Finding::cause)), [Cause::Cycle]);
+}

@@ -2,9 +2,9 @@
 
 use whyoom_blame::Fault;
 
-use super::{KEPT_SHARE, STALE_RESULT, STALE_SHARE, Stale};
+use super::{KEPT_SHARE, LEFTOVER_SHARE, STALE_RESULT, STALE_SHARE, Stale};
 use crate::context::{Context, Results};
-use crate::thresholds::{FEWEST_STEPS, GROWTH, SPIKE, share};
+use crate::thresholds::{FEWEST_STEPS, GROWTH, SPIKE, share, total};
 use crate::{Finding, Holder, MemoryId, Note, Subject, holders, host};
 
 pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
@@ -34,7 +34,15 @@ pub(crate) fn find(cx: &Context, results: &mut Results) -> Option<()> {
         return None;
     }
     if let Some(finding) = ask(Fault::Intermediate, Stale::Intermediate) {
-        match is_from(STALE_RESULT, STALE_SHARE) {
+        // Much of a small process is the interpreter and its libraries, which nobody could make smaller.
+        let data = total(
+            census
+                .holdings
+                .iter()
+                .map(|it| it.array_bytes)
+                .chain(cx.process.memories.iter().filter_map(|it| it.peak)),
+        );
+        match is_from(STALE_RESULT, STALE_SHARE) || bytes >= SPIKE && share(bytes, data) >= LEFTOVER_SHARE {
             true => results.findings.push(finding),
             false => results.notes.push(Note::Leftover(Subject::of(&finding))),
         }

@@ -94,18 +94,20 @@ fn out_of_reach(
     Some(finding)
 }
 
-/// Gradients that the last loop never replaced, with the optimizer state of their time. The source need not show
+/// Gradients and optimizer state that the last loop leaves alone. The source need not show
 /// whether their model is still used.
 pub(super) fn training_state(cx: &Context, memory: &Memory) -> Option<Note> {
     let (earlier, index) = last_two_stages(cx)?;
     let end = cx.phase(index)?.last_step.saturating_sub(1);
     let old =
         || memory.sites.iter().filter(|it| it.last_step <= earlier.last_step && is_from_training(cx, it));
-    let gradients =
-        old().filter(|it| cx.is_doing(it.stack, Activity::Backward)).max_by_key(|it| it.live.at(end))?;
+    let is_backward = |site: &&Site| cx.is_doing(site.stack, Activity::Backward);
+    let gradients = old().filter(is_backward).max_by_key(|it| it.live.at(end))?;
     let bytes = total(old().map(|site| site.live.at(end)));
-    // An optimizer that goes on has new gradients, and its state is in use.
-    let is_idle = share(gradients.live.at(end), bytes) >= LEAST_GRADIENTS;
+    // An optimizer that goes on has new gradients, as large as the old, and its state is in use.
+    let later = memory.sites.iter().filter(is_backward).filter(|it| it.last_step > earlier.last_step);
+    let is_idle = share(gradients.live.at(end), bytes) >= LEAST_GRADIENTS
+        || share(total(later.map(Site::each_step)), bytes) < LEAST_GRADIENTS;
     let at = cx.line_of(gradients.stack).map(|line| line.at);
     let subject =
         Subject { memory: memory.device.into(), process: cx.process_kind(), bytes, at, holder: None };
