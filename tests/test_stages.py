@@ -479,3 +479,44 @@ def test_an_array_that_a_constructor_used_up_is_weighed_against_the_programs_dat
     """
     (finding,) = shop.diagnose(program).report["findings"]
     assert (finding["cause"], finding["holder"]) == ("stale", "series.windows")
+
+
+GROWING = {
+    "a parameter": """
+        for step in range(40):
+            model.queue = nn.Parameter(torch.cat([torch.ones(512, 1024), model.queue]), requires_grad=False)
+            train()
+    """,
+    "a generator's context": """
+        def windows(context):
+            for _ in range(40):
+                context = torch.cat([context, torch.ones(512, 1024)])
+                yield context
+
+        for window in windows(torch.ones(1, 1024)):
+            train()
+    """,
+    "closures that are called at the end": """
+        deferred = []
+        for step in range(40):
+            deferred.append(lambda features=torch.ones(512, 1024): model(features).sum())
+            train()
+        print([call() for call in deferred][0])
+    """,
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growth_that_is_like_a_larger_model_a_larger_batch_or_an_ensemble_is_a_leak(shop, name):
+    start = """
+        import torch
+        from torch import nn
+
+        model = nn.Linear(1024, 1)
+        model.queue = nn.Parameter(torch.ones(1, 1024), requires_grad=False)
+
+        def train():
+            model(torch.ones(2, 1024)).sum().backward()
+    """
+    done = shop.diagnose(start + GROWING[name])
+    assert [finding["cause"] for finding in done.report["findings"]][:1] == ["retained"], done.stderr

@@ -264,8 +264,13 @@ fn in_sampling<'a>(seen: &Seen<'a>, found: &Match<'a, '_>) -> Option<Culprit<'a>
     let store = Some(&found.store).filter(|it| is_state(it) && it.site.function().is_some())?;
     let (turns, pass) = (store.site.loops().next()?, Rule::EvalWithGrad.find(seen.project));
     let pass = pass.into_iter().find(|it| turns.contains(it.at) && seen.allocates_in(it.at))?;
-    let edits = Culprit::of_rule(pass, Advice::EvaluateWithoutGradients).edits?;
-    Some(Culprit::new(store.site, Advice::EvaluateWithoutGradients, Some(edits)))
+    // Another caller may train through it, and then neither this nor detaching will do.
+    // The program's own `sample` is no distribution's, and keeps the history.
+    let passes = |node: Node| node.may_lead_to_backward() || !node.targets().is_empty();
+    let trains = |call: Node| call.dependents(passes).into_iter().any(Node::is_backward);
+    let is_shared = store.site.scope().callers().into_iter().any(trains);
+    let edits = Culprit::of_rule(pass, Advice::EvaluateWithoutGradients).edits.filter(|_| !is_shared);
+    Some(Culprit::new(store.site, Advice::EvaluateWithoutGradients, edits))
 }
 
 /// The call that hands a graph to a meter which others use too, perhaps for plain numbers.

@@ -5,7 +5,7 @@ use whyoom_source::{How, Kind, Node, Role};
 use crate::advice::{Advice, Culprit};
 use crate::holder::{Holder, Reference};
 use crate::seen::Seen;
-use crate::set_up::{builds_weights, is_part_of_other, sets_up};
+use crate::set_up::{builds_weights, is_lazy, is_part_of_other, sets_up};
 use crate::sharing::{may_be_kept, receiving_parameter};
 use crate::sight;
 use crate::stages::GIVES_WEIGHTS;
@@ -42,7 +42,7 @@ pub(crate) fn culprit<'a>(seen: &Seen<'a>, holder: &Holder<'a>) -> Option<Culpri
         // A module saves its children, and a library's class may.
         && !class.inherits(|base| !["object", "abc.ABC"].contains(&base))
         && !sight::hands_self_on(class)
-        && reads.iter().all(|read| read.is_own_attribute() && is_only_run(read));
+        && reads.iter().all(|read| read.is_own_attribute() && !is_lazy(*read) && is_only_run(read));
     if !is_its_own {
         return None;
     }

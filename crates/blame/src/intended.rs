@@ -32,13 +32,18 @@ pub(crate) fn is_made_afresh<'a>(holder: &Holder<'a>, stack: &[Node<'a>]) -> boo
     }
 }
 
-/// The loops that run each of the holder's models, or load each set of weights into one.
-pub(crate) fn ensemble_loops<'a>(holder: &Holder<'a>) -> Vec<Node<'a>> {
+/// The loops that run every one of the holder's models, or load every set of weights into one.
+pub(crate) fn ensemble_loops<'a>(holder: &Holder<'a>, has_models: bool) -> Vec<Node<'a>> {
     let is_run = |member: &Node| {
-        member.role() == Role::Callee
+        has_models && member.role() == Role::Callee
             || member.passed_to().is_some_and(|call| call.name() == "load_state_dict")
+    };
+    let may_stop_early = |turns: &Node| {
+        turns.is(Kind::For)
+            && turns.walk().any(|it| it.is(Kind::Return) || it.is_statement() && it.text() == "break")
     };
     let reads = holder.creation().map(|store| store.place.outermost().reads()).unwrap_or_default();
     let members = reads.into_iter().filter_map(uses::loop_target).filter(|it| it.is(Kind::Name));
-    members.filter(|member| member.reads().iter().any(is_run)).map(Node::statement).collect()
+    let loops = members.filter(|member| member.reads().iter().any(is_run)).map(Node::statement);
+    loops.filter(|it| !may_stop_early(it)).collect()
 }

@@ -273,16 +273,27 @@ impl Program {
 
     /// Whether what this stack made for the holder owes nothing to what the holder had before.
     pub fn is_made_afresh(&self, holder: &HolderPath, stack: &[Frame]) -> bool {
-        let lines = stack.iter().filter_map(|frame| self.project().statement_at(&frame.file, frame.line));
-        intended::is_made_afresh(&Holder::new(self.project(), holder, &[], &[]), &Vec::from_iter(lines))
+        let lines = stack
+            .iter()
+            .filter_map(|frame| Some((frame, self.project().statement_at(&frame.file, frame.line)?)));
+        let (frames, lines): (Vec<_>, Vec<_>) = lines.unzip();
+        // The last value may come by any name, so nothing may be joined or copied into it.
+        let may_extend = |(frame, line): (&&Frame, &Node)| {
+            line.walk().any(|it| it.is_call(api::CONCATENATORS))
+                || line.value().is_some_and(|it| it.is_call(api::ALLOCATORS)) && !self.starts_blank(frame)
+        };
+        !frames.first().zip(lines.first()).is_none_or(may_extend)
+            && intended::is_made_afresh(&Holder::new(self.project(), holder, &[], &[]), &lines)
     }
 
     /// Says of a stack whether it is in a loop that runs each of the holder's models in turn.
-    pub fn ensemble_loops(&self, holder: &HolderPath) -> impl Fn(&[Frame]) -> bool + use<> {
+    pub fn ensemble_loops(&self, holder: &HolderPath, is_weights: bool) -> impl Fn(&[Frame]) -> bool + use<> {
         let project = self.project();
         let lines = |it: Node| (Spot::of(it).file, it.line()..=it.last_line());
         let loops = Vec::from_iter(
-            intended::ensemble_loops(&Holder::new(project, holder, &[], &[])).into_iter().map(lines),
+            intended::ensemble_loops(&Holder::new(project, holder, &[], &[]), is_weights)
+                .into_iter()
+                .map(lines),
         );
         move |stack| {
             stack.iter().any(|frame| {

@@ -51,11 +51,18 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
             call.scope() == method && made.statement().precedes(call) && sets_up(seen, scope)
         }),
     };
-    // A method that is handed on may be a thread's, whose loop goes on beside the steps.
-    let returns_first = |def: Node<'a>| def.name() == "__init__" || sight::all_calls(def).is_some();
+    // Any other method may be a thread's or a task's, whose loop goes on beside the steps.
+    let waits_for_it = |call: &Node<'a>| {
+        (call.scope().name() == "__init__" || seen.start_of_steps_in(call.scope()).is_some())
+            && call.under(Kind::Effect, Role::Value).is_some()
+    };
+    let returns_first = |def: Node<'a>| {
+        def.name() == "__init__" || sight::all_calls(def).is_some_and(|calls| calls.iter().all(waits_for_it))
+    };
     let is_used_up = |read: &Node<'a>| {
         read.text() == write.text()
             && comes_later(read)
+            && !is_lazy(*read)
             && (returns_first(method) || !read.loops().any(|each| each.is(Kind::While)))
             && (is_sole || fills(*read) || is_only_run(*read) || !may_be_kept(*read))
     };
@@ -98,11 +105,15 @@ fn used_up<'a>(seen: &Seen<'a>, write: Node<'a>, is_sole: bool) -> Option<Culpri
     is_unused.then(|| Culprit::new(filled.unwrap_or(write).statement(), advice, edits))
 }
 
-/// Its statement, or the `with` blocks around that, which always run it.
+/// Its statement, or the `with` blocks around that, unless one swallows errors.
 fn outside_with(node: Node<'_>) -> Node<'_> {
-    let outwards =
-        std::iter::successors(Some(node.statement()), |it| it.parent().filter(|it| it.is(Kind::With)));
-    outwards.last().unwrap_or(node)
+    let is_plain = |block: &Node| block.is(Kind::With) && block.calls(&["suppress"]).is_empty();
+    std::iter::successors(Some(node.statement()), |it| it.parent().filter(is_plain)).last().unwrap_or(node)
+}
+
+/// Whether this use is in a generator, which looks its variables up only when it runs.
+pub(crate) fn is_lazy(read: Node<'_>) -> bool {
+    read.ancestors().any(|node| node.is(Kind::Generator) && !node.passed_to().is_some_and(is_new))
 }
 
 /// Whether this use calls a model whose result then has no history that leads back to it.
@@ -160,8 +171,6 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
     let block: Vec<_> = statement.rest_of_block().collect();
     let is_list_of_models = holder.objects[at].type_name == "list" && holder.is_weights;
     let is_used_up = |read: &Node<'a>| {
-        // A generator looks its variables up only when it runs.
-        let is_lazy = |node: Node| node.is(Kind::Generator) && !node.passed_to().is_some_and(is_new);
         let is_other_name =
             |node: Node| node.is_written() && node.assignment().is_some_and(|it| it.is(Kind::Assign));
         // A sum or a copy of containers has the same items.
@@ -172,7 +181,7 @@ pub(crate) fn leftover<'a>(seen: &Seen<'a>, holder: &Holder<'a>, is_sole: bool) 
             && !shares_items
             && read.precedes(steps)
             && block.iter().any(|later| later.contains(*read))
-            && !read.ancestors().any(is_lazy)
+            && !is_lazy(*read)
             && (is_only_run(*read)
                 || is_sole
                 || fills(*read)

@@ -4,7 +4,6 @@ use whyoom_evidence::units::{GIB, MIB};
 use whyoom_evidence::{Bytes, CardSample, Device, Exception, Memory, OutOfMemory, Process};
 use whyoom_knowledge::frameworks::errors::Sign;
 use whyoom_knowledge::frameworks::pools::{POOLS, Pool};
-use whyoom_knowledge::frameworks::settings::Setting;
 use whyoom_knowledge::frameworks::usage::calls;
 
 use crate::context::Context;
@@ -26,6 +25,8 @@ pub struct CrowdedOut {
     /// The line that asked. It is the blamed one, unless the source shows where a limit is set.
     pub asked_at: Option<Line>,
     pub by: By,
+    /// The libraries in this process that are known to keep memory for themselves, if it may be they.
+    pub suspects: Vec<&'static Pool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,36 +48,37 @@ pub enum By {
     },
 }
 
-/// Who has most of that. `pool` is a library in this process that is known to keep memory for itself.
+/// Who has most of that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Whose {
     Neighbours(Bytes),
-    Own { pool: Option<&'static Pool> },
-    Unknown { pool: Option<&'static Pool> },
+    Own,
+    Unknown,
 }
 
 impl By {
     /// `neighbours` is what other processes had of the card, if that is known.
-    fn others(cx: &Context, used: Bytes, capacity: Bytes, neighbours: Option<Bytes>) -> By {
-        let pool = POOLS.iter().find(|pool| cx.process.pools.iter().any(|name| name == pool.library));
+    fn others(used: Bytes, capacity: Bytes, neighbours: Option<Bytes>) -> By {
         let whose = match neighbours {
             Some(others) if others > used / 2 => Whose::Neighbours(others.min(used)),
-            Some(_) => Whose::Own { pool },
-            None => Whose::Unknown { pool },
+            Some(_) => Whose::Own,
+            None => Whose::Unknown,
         };
         By::Others { used, capacity, whose }
     }
 
-    pub fn pool(self) -> Option<&'static Pool> {
-        match self {
-            By::Others { whose: Whose::Own { pool } | Whose::Unknown { pool }, .. } => pool,
-            _ => None,
-        }
+    fn suspects(self, cx: &Context) -> Vec<&'static Pool> {
+        let may_be_own = matches!(self, By::Others { whose: Whose::Own | Whose::Unknown, .. });
+        POOLS
+            .iter()
+            .filter(|pool| may_be_own && cx.process.pools.iter().any(|name| name == pool.library))
+            .collect()
     }
+}
 
-    fn settings(self) -> Vec<Setting> {
-        Vec::from_iter(self.pool().and_then(|pool| pool.setting))
-    }
+fn finding(cx: &Context, crowded: CrowdedOut, device: Device) -> Finding {
+    let settings = crowded.suspects.iter().filter_map(|pool| pool.setting).collect();
+    Finding { settings, ..cx.finding(crowded, device) }
 }
 
 pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when: &When) -> Option<Finding> {
@@ -87,7 +89,7 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
     let (by, bytes, limit) = if free >= oom.requested.saturating_add(ROUNDING) {
         (By::Limit { free }, free, cx.program.calls(&[calls::MEMORY_LIMIT]).into_iter().next())
     } else if share(used.saturating_sub(context), capacity) >= OTHERS_SHARE && would_fit {
-        (By::others(cx, used, capacity, card::neighbours(cx, memory)), used, None)
+        (By::others(used, capacity, card::neighbours(cx, memory)), used, None)
     } else {
         return None;
     };
@@ -97,9 +99,15 @@ pub(crate) fn at_failure(cx: &Context, memory: &Memory, oom: &OutOfMemory, when:
         bytes: Some(bytes),
         allocated_at: cx.line_of(oom.moment.stack),
         blame: limit.map(|spot| cx.blame_spot(&spot)).or(asking),
-        settings: by.settings(),
-        ..cx.finding(
-            CrowdedOut { when: when.clone(), requested: Some(oom.requested), asked_at, by },
+        ..finding(
+            cx,
+            CrowdedOut {
+                when: when.clone(),
+                requested: Some(oom.requested),
+                asked_at,
+                by,
+                suspects: by.suspects(cx),
+            },
             oom.device,
         )
     })
@@ -170,12 +178,12 @@ pub(crate) fn at_refusal(cx: &Context, error: &Exception) -> Option<Finding> {
     let Use { device, capacity, reserved, tensors, outside, neighbours } =
         uses.find(|it| total([it.reserved, it.outside, CONTEXT]) >= it.capacity)?;
     let (by, bytes) = match share(outside.saturating_sub(CONTEXT), capacity) >= OTHERS_SHARE {
-        true => (By::others(cx, outside, capacity, neighbours), outside),
+        true => (By::others(outside, capacity, neighbours), outside),
         false => (By::Allocator { reserved, tensors, capacity }, reserved),
     };
     let when = Context::when(cx.process.steps, 0, None);
-    let crowded = CrowdedOut { when, requested: None, asked_at: None, by };
-    Some(Finding { bytes: Some(bytes), blame, settings: by.settings(), ..cx.finding(crowded, device) })
+    let crowded = CrowdedOut { when, requested: None, asked_at: None, by, suspects: by.suspects(cx) };
+    Some(Finding { bytes: Some(bytes), blame, ..finding(cx, crowded, device) })
 }
 
 #[cfg(test)]

@@ -13,7 +13,6 @@ pub struct Pool {
     pub setting: Option<Setting>,
 }
 
-/// Those that take most unasked come first.
 pub static POOLS: [Pool; 4] = [
     Pool {
         library: "JAX",

@@ -18,17 +18,24 @@ pub fn words(crowded: &CrowdedOut, subject: &Subject) -> Words {
             let (used, capacity) = (size(used), size(capacity));
             match whose {
                 Whose::Neighbours(others) => (
-                    format!("{ran_out} because other processes have {} of the card's {capacity}", size(others)),
+                    format!(
+                        "{ran_out} because other processes have {} of the card's {capacity}",
+                        size(others)
+                    ),
                     "end the processes that `nvidia-smi` lists, or choose a free card with CUDA_VISIBLE_DEVICES",
                 ),
-                Whose::Own { pool } => (
-                    format!("{ran_out} because {used} of the card's {capacity} is used outside PyTorch, most of it by this process"),
-                    pool.map_or("find the library that has taken it, such as TensorRT or NCCL, and free or limit that", |pool| pool.remedy),
+                Whose::Own => (
+                    format!(
+                        "{ran_out} because {used} of the card's {capacity} is used outside PyTorch, most of it by this process"
+                    ),
+                    "free or limit the library that has taken it",
                 ),
-                Whose::Unknown { .. } => (
-                    format!("{ran_out} because {used} of the card's {capacity} is used outside this process's PyTorch"),
+                Whose::Unknown => (
+                    format!(
+                        "{ran_out} because {used} of the card's {capacity} is used outside this process's PyTorch"
+                    ),
                     "see in `nvidia-smi` who has it. If other processes do, end them or choose a free card with \
-                     CUDA_VISIBLE_DEVICES; if this one does, a library has taken it",
+                     CUDA_VISIBLE_DEVICES; if this one does, free or limit the library that has taken it",
                 ),
             }
         }
@@ -52,12 +59,11 @@ pub fn words(crowded: &CrowdedOut, subject: &Subject) -> Words {
     let suspect = |pool: &Pool| {
         format!("This process has loaded {}, which {}. It was not seen doing so.", pool.library, pool.habit)
     };
-    let advice = match crowded.by {
-        By::Others { whose: Whose::Unknown { pool: Some(pool) }, .. } => format!("{advice}: {}", pool.remedy),
-        _ => advice.into(),
-    };
+    let remedies: Vec<_> = crowded.suspects.iter().map(|pool| pool.remedy).collect();
+    let advice =
+        if remedies.is_empty() { advice.into() } else { format!("{advice}: {}", remedies.join("; or ")) };
     Words {
-        details: Vec::from_iter(crowded.by.pool().map(suspect)),
+        details: crowded.suspects.iter().copied().map(suspect).collect(),
         title: "crowded out",
         summary,
         tells_failure: true,

@@ -257,12 +257,17 @@ impl Growth<'_> {
                     && (count as f64) < MORE_THAN_LATEST * share(site.allocations, site.active_steps)
             })
         };
+        // A parameter that the steps enlarge, as a queue, is not built anew.
+        let is_built = |stack| {
+            self.cx.is_doing(stack, Activity::BuildModule)
+                || self.cx.frames(stack).iter().any(|it| it.function == "__init__")
+        };
+        let is_model = |main: &Holding| {
+            holders::is_weights(main) && self.major_sites().all(|part| is_built(part.site.stack))
+                || is_for_a_parameter(main)
+        };
         self.finding.cause() == Cause::Retained
-            && self
-                .candidate
-                .holder
-                .main()
-                .is_some_and(|it| holders::is_weights(it) || is_for_a_parameter(it))
+            && self.candidate.holder.main().is_some_and(is_model)
             && self.major_sites().all(|part| has_only_latest(part.site) && has_freed_some(part.site))
     }
 
@@ -300,7 +305,7 @@ impl Growth<'_> {
     fn is_ensemble(&self) -> bool {
         let (cx, filled) = (self.cx, self.candidate.largest().site.last_step);
         let is_run = |main: &Holding| {
-            let is_in_loop = cx.program.ensemble_loops(&main.path);
+            let is_in_loop = cx.program.ensemble_loops(&main.path, holders::is_weights(main));
             let sites = cx.process.memories.iter().flat_map(|memory| &memory.sites);
             let passes = sites
                 .filter(|it| cx.is_doing(it.stack, Activity::Forward) && is_in_loop(&cx.frames(it.stack)));

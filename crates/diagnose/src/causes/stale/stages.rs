@@ -104,10 +104,17 @@ pub(super) fn training_state(cx: &Context, memory: &Memory) -> Option<Note> {
     let is_backward = |site: &&Site| cx.is_doing(site.stack, Activity::Backward);
     let gradients = old().filter(is_backward).max_by_key(|it| it.live.at(end))?;
     let bytes = total(old().map(|site| site.live.at(end)));
-    // An optimizer that goes on has new gradients, as large as the old, and its state is in use.
-    let later = memory.sites.iter().filter(is_backward).filter(|it| it.last_step > earlier.last_step);
-    let is_idle = share(gradients.live.at(end), bytes) >= LEAST_GRADIENTS
-        || share(total(later.map(Site::each_step)), bytes) < LEAST_GRADIENTS;
+    // An optimizer that goes on has new gradients, as large as the old, and its state is in use. Sparse ones never are large.
+    let are_large = |in_later: bool| {
+        let passes = memory
+            .sites
+            .iter()
+            .filter(is_backward)
+            .filter(|it| in_later == (it.last_step > earlier.last_step));
+        share(total(passes.map(Site::each_step)), bytes) >= LEAST_GRADIENTS
+    };
+    let is_idle =
+        share(gradients.live.at(end), bytes) >= LEAST_GRADIENTS || are_large(false) && !are_large(true);
     let at = cx.line_of(gradients.stack).map(|line| line.at);
     let subject =
         Subject { memory: memory.device.into(), process: cx.process_kind(), bytes, at, holder: None };
