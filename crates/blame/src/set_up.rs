@@ -215,10 +215,10 @@ fn only_runs_each(models: Node<'_>) -> bool {
         let model = uses::loop_target(*list).filter(|it| it.is(Kind::Name));
         model.is_some_and(|it| it.reads().into_iter().all(is_only_run))
     };
-    let is_lazy =
+    let may_wait =
         |read: &Node| read.ancestors().any(|it| matches!(it.kind(), Kind::Generator | Kind::Lambda));
     receiving_parameter(models).is_some_and(|it| {
-        it.reads().iter().all(|read| read.scope() == it.scope() && runs_each(read) && !is_lazy(read))
+        it.reads().iter().all(|read| read.scope() == it.scope() && runs_each(read) && !may_wait(read))
     })
 }
 

@@ -37,7 +37,7 @@ pub(super) fn explain(cx: &Context, trend: &Trend, free: Bytes) -> Option<Findin
     let sites = || on_host().flat_map(|memory| &memory.sites);
     let rise = on_host().flat_map(|memory| &memory.tall_steps).map(|step| step.rise()).max();
     // A block that a larger one replaces leaves a hole too, which none of its successors fits.
-    let regrown = sites().filter(|site| grows(cx, site) && is_one_block(site));
+    let regrown = sites().filter(|site| is_one_block(site) && grows(cx, site));
     let working_set = total(regrown.map(|site| site.largest.min(LARGEST_IN_HEAP)).chain(rise));
     let settling = if cx.process.steps < SETTLED_AFTER { UNSETTLED } else { SETTLING };
     if trend.bytes < settling.max(working_set.saturating_mul(SETTLING_STEPS)) {
